@@ -1,0 +1,130 @@
+//! The driver's own functions, for what the runtime cannot do without creating a context or
+//! touching the thread's last error.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::mem;
+
+use cuda_pinned_sys::v13::{cudaDeviceAttr, cudaError, cudaEvent_t, cudaStream_t};
+
+use super::{check, output};
+use crate::error::CudaError;
+use crate::runtime::{Properties, Status};
+
+const FILE: &str = if cfg!(windows) {
+    "nvcuda.dll"
+} else {
+    "libcuda.so.1"
+};
+
+/// `CU_POINTER_ATTRIBUTE_RANGE_START_ADDR`.
+pub(super) const RANGE_START: c_uint = 11;
+/// `CU_POINTER_ATTRIBUTE_RANGE_SIZE`.
+pub(super) const RANGE_SIZE: c_uint = 12;
+
+/// A `CUcontext`.
+type Context = *mut c_void;
+/// A `CUdevice`.
+type Device = c_int;
+
+macro_rules! driver {
+    ($($name:ident($($argument:ty),*);)*) => {
+        /// Functions of `cuda.h`, under their exported names. The driver shares the runtime's
+        /// streams and events, and the numbers of its errors and device attributes.
+        #[allow(non_snake_case)]
+        pub(super) struct Driver {
+            $(pub $name: unsafe extern "C" fn($($argument),*) -> cudaError,)*
+        }
+
+        impl Driver {
+            /// `None` if there is no driver, or one too old to have all of these.
+            pub fn load() -> Option<Self> {
+                // SAFETY: this is the library that libcudart itself loads by this name.
+                let library = unsafe { libloading::Library::new(FILE) }.ok()?;
+                let library = mem::ManuallyDrop::new(library);
+                Some(Self {
+                    // SAFETY: the signature is from `cuda.h`, and the library is never unloaded.
+                    $($name: *unsafe { library.get(stringify!($name)) }.ok()?,)*
+                })
+            }
+        }
+    };
+}
+
+driver! {
+    cuInit(c_uint);
+    cuDeviceGet(*mut Device, c_int);
+    cuDeviceGetName(*mut c_char, c_int, Device);
+    cuDeviceGetPCIBusId(*mut c_char, c_int, Device);
+    cuDeviceGetAttribute(*mut c_int, cudaDeviceAttr, Device);
+    cuDeviceTotalMem_v2(*mut usize, Device);
+    cuDevicePrimaryCtxRetain(*mut Context, Device);
+    cuCtxGetCurrent(*mut Context);
+    cuCtxPushCurrent_v2(Context);
+    cuCtxPopCurrent_v2(*mut Context);
+    cuThreadExchangeStreamCaptureMode(*mut c_uint);
+    cuPointerGetAttribute(*mut c_void, c_uint, u64);
+    cuStreamGetCtx(cudaStream_t, *mut Context);
+    cuStreamIsCapturing(cudaStream_t, *mut c_uint);
+    cuEventQuery(cudaEvent_t);
+}
+
+impl Driver {
+    pub fn device(&self, ordinal: usize) -> Status<Device> {
+        let ordinal = c_int::try_from(ordinal).map_err(|_| CudaError::InvalidDevice)?;
+        // SAFETY: `cuInit` takes no pointer, and may be called any number of times.
+        check(unsafe { (self.cuInit)(0) })?;
+        // SAFETY: `device` is a place for the result.
+        output(|device| unsafe { (self.cuDeviceGet)(device, ordinal) })
+    }
+
+    pub fn properties(&self, ordinal: usize) -> Status<Properties> {
+        let device = self.device(ordinal)?;
+        let has = |attribute| {
+            // SAFETY: `value` is a place for the result.
+            output(|value| unsafe { (self.cuDeviceGetAttribute)(value, attribute, device) })
+                .map(|value: c_int| value != 0)
+        };
+        let text = |call: unsafe extern "C" fn(*mut c_char, c_int, Device) -> cudaError| {
+            let mut bytes = [0u8; 256];
+            // SAFETY: both calls write at most the length that they are given.
+            check(unsafe { call(bytes.as_mut_ptr().cast(), 255, device) })?;
+            let text = CStr::from_bytes_until_nul(&bytes).unwrap_or_default();
+            Status::Ok(text.to_string_lossy().into_owned())
+        };
+        let pci_address = text(self.cuDeviceGetPCIBusId).ok();
+        Ok(Properties {
+            name: text(self.cuDeviceGetName)?,
+            pci_address: pci_address
+                .as_deref()
+                .and_then(sysfs_form)
+                .unwrap_or_default(),
+            // SAFETY: `bytes` is a place for the result.
+            total_memory: output(|bytes| unsafe { (self.cuDeviceTotalMem_v2)(bytes, device) })?,
+            can_register: has(cudaDeviceAttr::cudaDevAttrHostRegisterSupported)?,
+            can_register_read_only: has(cudaDeviceAttr::cudaDevAttrHostRegisterReadOnlySupported)?,
+            reads_pageable_memory: has(cudaDeviceAttr::cudaDevAttrPageableMemoryAccess)?,
+            has_memory_pools: has(cudaDeviceAttr::cudaDevAttrMemoryPoolsSupported)?,
+        })
+    }
+}
+
+fn sysfs_form(pci_address: &str) -> Option<String> {
+    let (domain, rest) = pci_address.split_once(':')?;
+    let domain = u32::from_str_radix(domain, 16).ok()?;
+    Some(format!("{domain:04x}:{}", rest.to_ascii_lowercase()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::sysfs_form;
+
+    #[test]
+    fn a_pci_address_is_spelled_as_in_sysfs() {
+        assert_eq!(sysfs_form("0000:3B:00.0").as_deref(), Some("0000:3b:00.0"));
+        assert_eq!(
+            sysfs_form("0000000A:01:00.0").as_deref(),
+            Some("000a:01:00.0")
+        );
+        assert_eq!(sysfs_form(""), None);
+    }
+}
