@@ -1,0 +1,231 @@
+//! A machine's state, its one lock, and what every call has in common.
+
+#![forbid(unsafe_code)]
+
+use std::collections::{HashMap, HashSet};
+use std::ops::{Deref, DerefMut};
+use std::process;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+
+use super::builder::SimBuilder;
+use super::context::{Context, Thread, ThreadKey};
+use super::failure::Script;
+use super::memory::Memory;
+use super::queue::{self, Event, Queue};
+use super::report::Violation;
+use crate::error::CudaError;
+use crate::runtime::{RawContext, RawEvent, RawStream, Status};
+
+/// A number that no machine has used, so that a stale or stray handle is always recognised.
+pub(super) fn new_handle() -> usize {
+    static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
+    NEXT.fetch_add(0x10, Ordering::Relaxed)
+}
+
+pub(super) struct Machine {
+    state: Mutex<State>,
+    /// Signalled when work ends, a hold is released, a context dies or a stall is over.
+    progress: Condvar,
+    process: u32,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub options: SimBuilder,
+    pub script: Script,
+    pub contexts: HashMap<RawContext, Context>,
+    pub primaries: HashMap<usize, RawContext>,
+    pub threads: HashMap<ThreadKey, Thread>,
+    pub memory: Memory,
+    pub streams: HashMap<RawStream, Queue>,
+    /// The streams behind the handles 0, 1 (no thread) and 2.
+    pub default_streams: HashMap<(RawContext, Option<ThreadKey>), RawStream>,
+    pub capturing: HashSet<RawStream>,
+    pub events: HashMap<RawEvent, Event>,
+    pub violations: Vec<Violation>,
+    /// Releases that are holding up every other call.
+    pub stalls: usize,
+}
+
+/// What a call needs and risks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Class {
+    /// Acts on the current context.
+    Plain,
+    /// Acts on the current context, and is forbidden during a capture in global mode.
+    SpoilsCapture,
+    /// Queues work, so it may fail after it took effect.
+    Enqueues,
+}
+
+impl Machine {
+    pub fn new(options: SimBuilder) -> Arc<Self> {
+        Arc::new(Self {
+            state: Mutex::new(State {
+                options,
+                ..State::default()
+            }),
+            progress: Condvar::new(),
+            process: process::id(),
+        })
+    }
+
+    /// In a child the lock may be held by a thread that was not copied.
+    pub fn is_forked(&self) -> bool {
+        process::id() != self.process
+    }
+
+    pub fn lock(self: &Arc<Self>) -> Locked<'_> {
+        Locked {
+            machine: self,
+            guard: Some(self.guard()),
+        }
+    }
+
+    fn guard(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn wake(&self) {
+        self.progress.notify_all();
+    }
+
+    /// Makes a call that can neither fail nor wait.
+    pub fn restoring_call<T>(
+        self: &Arc<Self>,
+        name: &'static str,
+        body: impl FnOnce(&mut State) -> Status<T>,
+    ) -> Status<T> {
+        if self.is_forked() {
+            return Err(CudaError::InitializationError);
+        }
+        let mut state = self.lock();
+        state.script.count(name);
+        body(&mut state)
+    }
+
+    /// Makes a call that needs no context.
+    pub fn free_call<T>(
+        self: &Arc<Self>,
+        name: &'static str,
+        body: impl FnOnce(&mut State) -> Status<T>,
+    ) -> Status<T> {
+        self.attempt(name, |state| {
+            let Some(failure) = state.script.step(name) else {
+                return body(state);
+            };
+            if failure.error.is_fatal() {
+                // Nothing says which context the caller will take for dead.
+                for context in Vec::from_iter(state.contexts.keys().copied()) {
+                    state.kill(context, failure.error);
+                }
+            }
+            Err(failure.error)
+        })
+    }
+
+    /// Makes a call in the thread's current context.
+    pub fn call<T>(
+        self: &Arc<Self>,
+        name: &'static str,
+        class: Class,
+        body: impl FnOnce(&mut Locked<'_>, RawContext) -> Status<T>,
+    ) -> Status<T> {
+        self.attempt(name, |state| {
+            if !queue::in_kernel() {
+                state.wait_until(|state| state.stalls == 0);
+            }
+            let failure = state.script.step(name);
+            let context = state.bind_context()?;
+            state.alive(context)?;
+            let Some(failure) = failure else {
+                if class == Class::SpoilsCapture {
+                    state.spoil_captures()?;
+                }
+                return body(state, context);
+            };
+            if failure.after_effect && class == Class::Enqueues {
+                body(state, context)?;
+            }
+            if failure.error.is_fatal() {
+                state.kill(context, failure.error);
+            }
+            Err(failure.error)
+        })
+    }
+
+    fn attempt<T>(
+        self: &Arc<Self>,
+        name: &'static str,
+        body: impl FnOnce(&mut Locked<'_>) -> Status<T>,
+    ) -> Status<T> {
+        if self.is_forked() {
+            return Err(CudaError::InitializationError);
+        }
+        let mut state = self.lock();
+        body(&mut state).inspect_err(|&error| {
+            // Driver calls (`cuX`) have no last error.
+            if name.starts_with("cuda") {
+                state.with_thread(|thread| thread.last_error = Some(error));
+            }
+            if error.is_fatal() {
+                self.wake();
+                state.drain_dead_contexts();
+            }
+        })
+    }
+}
+
+/// The state, with the lock held except while waiting.
+pub(super) struct Locked<'a> {
+    pub machine: &'a Arc<Machine>,
+    guard: Option<MutexGuard<'a, State>>,
+}
+
+impl Locked<'_> {
+    pub fn wait_on(&mut self, signal: &Condvar) {
+        self.guard = self
+            .guard
+            .take()
+            .map(|guard| signal.wait(guard).unwrap_or_else(PoisonError::into_inner));
+    }
+
+    pub fn wait_until(&mut self, done: impl Fn(&State) -> bool) {
+        let machine = self.machine;
+        while !done(self) {
+            self.wait_on(&machine.progress);
+        }
+    }
+
+    pub fn unlocked<T>(&mut self, action: impl FnOnce() -> T) -> T {
+        self.guard = None;
+        let result = action();
+        self.guard = Some(self.machine.guard());
+        result
+    }
+
+    /// Whoever hears of a fault may free the memory in flight, so work under way must end first.
+    pub fn drain_dead_contexts(&mut self) {
+        if !queue::in_kernel() {
+            self.wait_until(|state| {
+                let mut contexts = state.contexts.values();
+                contexts.all(|context| context.fault.is_none() || context.running == 0)
+            });
+        }
+    }
+}
+
+impl Deref for Locked<'_> {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        self.guard.as_ref().expect("the lock is held")
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    fn deref_mut(&mut self) -> &mut State {
+        self.guard.as_mut().expect("the lock is held")
+    }
+}
