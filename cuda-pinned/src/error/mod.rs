@@ -1,0 +1,234 @@
+//! What can go wrong, and how it is told.
+#![forbid(unsafe_code)]
+
+mod code;
+mod failed;
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+pub use code::CudaError;
+pub use failed::Failed;
+
+/// A result whose error is this crate's [`Error`] unless another is named.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The cause of an [`Error`], for code that reacts to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// No usable libcudart was found. The message lists what was tried.
+    NotInstalled,
+    /// A CUDA call failed for a reason with no kind of its own. See [`Error::cuda`].
+    Cuda,
+    /// The host or the device has too little free memory.
+    OutOfMemory,
+    /// The request could never be met: its size overflows or passes a fixed limit.
+    TooLarge,
+    /// An argument makes no sense. The message names it.
+    InvalidArgument,
+    /// The two sides of a copy differ in length.
+    LengthMismatch,
+    /// A range does not lie within its buffer.
+    OutOfBounds,
+    /// An address or a size is not a multiple of what it must be.
+    Misaligned,
+    /// The destination of a copy is read-only.
+    ReadOnly,
+    /// The call needs memory that is pinned for its device.
+    NotPinned,
+    /// A stream, an event or memory belongs to another device or context.
+    WrongDevice,
+    /// The stream is capturing a graph, which would run the work later and unwatched.
+    Capturing,
+    /// The stream handle means different streams on different threads.
+    AmbiguousStream,
+    /// The process is a forked child, where CUDA does not work.
+    Forked,
+    /// The device or this CUDA version cannot do it.
+    Unsupported,
+    /// The deadline passed.
+    TimedOut,
+    /// The caller stopped the job.
+    Cancelled,
+    /// A call into the OS, a reader or a writer failed. See [`Error::io`].
+    Io,
+}
+
+/// A failure: what was tried, with which size, why it failed and what to do.
+#[derive(Clone)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    cause: Cause,
+    call: Option<&'static str>,
+    bytes: Option<usize>,
+    transferred: Option<u64>,
+}
+
+#[derive(Clone)]
+enum Cause {
+    Refused(String),
+    Cuda(CudaError),
+    Io(Arc<io::Error>),
+}
+
+impl Error {
+    /// One of the library's own refusals.
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self::with_cause(kind, Cause::Refused(message.into()), None)
+    }
+
+    #[cold]
+    pub(crate) fn from_cuda(call: &'static str, code: CudaError) -> Self {
+        Self::from(code).in_call(call)
+    }
+
+    #[cold]
+    pub(crate) fn from_io(call: &'static str, error: io::Error) -> Self {
+        let kind = match error.kind() {
+            io::ErrorKind::OutOfMemory => ErrorKind::OutOfMemory,
+            _ => ErrorKind::Io,
+        };
+        Self::with_cause(kind, Cause::Io(Arc::new(error)), Some(call))
+    }
+
+    fn with_cause(kind: ErrorKind, cause: Cause, call: Option<&'static str>) -> Self {
+        Self(Box::new(Details {
+            kind,
+            cause,
+            call,
+            bytes: None,
+            transferred: None,
+        }))
+    }
+
+    pub(crate) fn in_call(mut self, call: &'static str) -> Self {
+        self.0.call = Some(call);
+        self
+    }
+
+    pub(crate) fn with_bytes(mut self, bytes: usize) -> Self {
+        self.0.bytes = Some(bytes);
+        self
+    }
+
+    pub(crate) fn after(mut self, transferred: u64) -> Self {
+        self.0.transferred = Some(transferred);
+        self
+    }
+
+    /// Whether this error proves that the GPU touches none of this process's memory any more.
+    pub(crate) fn ends_all_work(&self) -> bool {
+        self.kind() == ErrorKind::Forked || self.cuda().is_some_and(CudaError::is_fatal)
+    }
+
+    /// The cause.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The code that CUDA returned, if a CUDA call failed.
+    pub fn cuda(&self) -> Option<CudaError> {
+        match self.0.cause {
+            Cause::Cuda(code) => Some(code),
+            _ => None,
+        }
+    }
+
+    /// The error of the OS, the reader or the writer, if one of them failed.
+    pub fn io(&self) -> Option<&io::Error> {
+        match &self.0.cause {
+            Cause::Io(error) => Some(error),
+            _ => None,
+        }
+    }
+
+    /// The name of the call that failed, such as `cudaHostRegister` or `mmap`.
+    pub fn call(&self) -> Option<&'static str> {
+        self.0.call
+    }
+
+    /// The size of the request that failed.
+    pub fn bytes(&self) -> Option<usize> {
+        self.0.bytes
+    }
+
+    /// How far a staged job got: this many of its leading bytes were moved.
+    pub fn transferred(&self) -> Option<u64> {
+        self.0.transferred
+    }
+}
+
+fn advice(code: CudaError) -> Option<&'static str> {
+    Some(match code {
+        CudaError::MemoryAllocation => "free some memory or ask for less",
+        CudaError::InsufficientDriver => "install an NVIDIA driver that supports this CUDA version",
+        CudaError::NoDevice => "check `nvidia-smi` and CUDA_VISIBLE_DEVICES",
+        CudaError::InitializationError => "CUDA does not work in a child forked after its start",
+        CudaError::HostMemoryAlreadyRegistered => "unregister the overlapping range, or use it",
+        CudaError::HostMemoryNotRegistered => "pass the start of a live registration",
+        _ if code.is_fatal() => "the GPU context is lost, so restart the process",
+        _ => return None,
+    })
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.0.call, self.0.bytes) {
+            (Some(call), Some(bytes)) => write!(f, "{call} of {bytes} bytes failed: ")?,
+            (Some(call), None) => write!(f, "{call} failed: ")?,
+            (None, _) => {}
+        }
+        match &self.0.cause {
+            Cause::Refused(message) => f.write_str(message)?,
+            Cause::Io(error) => error.fmt(f)?,
+            Cause::Cuda(code) => {
+                code.fmt(f)?;
+                if let Some(advice) = advice(*code) {
+                    write!(f, "; {advice}")?;
+                }
+            }
+        }
+        match self.0.transferred {
+            Some(bytes) => write!(f, " ({bytes} bytes were moved before that)"),
+            None => Ok(()),
+        }
+    }
+}
+
+// `main` and `unwrap` print this form, so it carries the whole sentence.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.0.kind)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<CudaError> for Error {
+    fn from(code: CudaError) -> Self {
+        let kind = match code {
+            CudaError::MemoryAllocation => ErrorKind::OutOfMemory,
+            CudaError::NotSupported => ErrorKind::Unsupported,
+            _ => ErrorKind::Cuda,
+        };
+        Self::with_cause(kind, Cause::Cuda(code), None)
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match (error.io(), error.kind()) {
+            (Some(cause), _) => cause.kind(),
+            (None, ErrorKind::OutOfMemory) => io::ErrorKind::OutOfMemory,
+            (None, ErrorKind::TimedOut) => io::ErrorKind::TimedOut,
+            (None, ErrorKind::Unsupported) => io::ErrorKind::Unsupported,
+            (None, _) => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}

@@ -1,0 +1,54 @@
+//! Waiting for something that cannot notify.
+#![forbid(unsafe_code)]
+
+use std::time::{Duration, Instant};
+
+/// A sleep overshoots by about 50 us, so shorter waits are better spent awake.
+const AWAKE: Duration = Duration::from_micros(200);
+pub(crate) const LONGEST_SLEEP: Duration = Duration::from_millis(1);
+
+/// Polls hard at the start, then sleeps for a sixteenth of the time waited so far.
+pub(crate) struct Backoff {
+    since: Option<Instant>,
+    spins: u32,
+}
+
+impl Backoff {
+    pub fn new() -> Self {
+        Self {
+            since: None,
+            spins: 0,
+        }
+    }
+
+    pub fn waited(&mut self) -> Duration {
+        self.since.get_or_insert_with(Instant::now).elapsed()
+    }
+
+    /// How long to sleep now. Zero while it is too early for that.
+    pub fn next_sleep(&mut self) -> Duration {
+        let waited = self.waited();
+        if waited < AWAKE {
+            Duration::ZERO
+        } else {
+            (waited / 16).min(LONGEST_SLEEP)
+        }
+    }
+
+    /// Waits a moment without sleeping. It yields, since the awaited thread may want this CPU.
+    pub fn spin(&mut self) {
+        self.spins = self.spins.wrapping_add(1);
+        if self.spins.is_multiple_of(32) {
+            std::thread::yield_now();
+        } else {
+            std::hint::spin_loop();
+        }
+    }
+
+    pub fn wait(&mut self) {
+        match self.next_sleep() {
+            Duration::ZERO => self.spin(),
+            sleep => std::thread::sleep(sleep),
+        }
+    }
+}

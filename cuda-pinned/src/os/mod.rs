@@ -1,0 +1,186 @@
+//! Pages, NUMA, memory limits, the life of the process, and worker threads.
+
+pub(crate) mod backoff;
+pub(crate) mod process;
+pub(crate) mod team;
+
+#[cfg(target_os = "linux")]
+mod limits;
+#[cfg(target_os = "linux")]
+mod linux;
+#[cfg(not(target_os = "linux"))]
+mod portable;
+
+use std::mem::MaybeUninit;
+use std::num::NonZero;
+use std::ptr;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+#[cfg(target_os = "linux")]
+pub(crate) use {limits::*, linux::*};
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) use portable::*;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::runtime::Runtime;
+
+/// No supported platform has smaller pages.
+pub(crate) const SMALL_PAGE: usize = 4 << 10;
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
+
+/// Page faults and copies stop scaling near this many threads.
+const MOST_THREADS: usize = 16;
+/// The most threads that can be asked for.
+pub(crate) const THREAD_LIMIT: usize = 256;
+
+/// The threads to use by default, from the caller's affinity mask and the cgroup's CPU quota.
+pub(crate) fn default_threads() -> usize {
+    std::thread::available_parallelism()
+        .map_or(1, NonZero::get)
+        .min(MOST_THREADS)
+}
+
+/// Runs `work(start, bytes)` over a range in parallel. No two calls share a huge page.
+fn for_each_huge_page(
+    runtime: &dyn Runtime,
+    (address, bytes): (usize, usize),
+    threads: Option<usize>,
+    work: impl Fn(usize, usize) + Sync,
+) {
+    if bytes <= HUGE_PAGE {
+        return work(address, bytes);
+    }
+    let base = address - address % HUGE_PAGE;
+    let pages = (address + bytes - base).div_ceil(HUGE_PAGE);
+    team::for_each(
+        runtime,
+        pages,
+        threads.unwrap_or_else(default_threads),
+        |page| {
+            let start = address.max(base + page * HUGE_PAGE);
+            let end = (address + bytes).min(base + (page + 1) * HUGE_PAGE);
+            work(start, end - start);
+        },
+    );
+}
+
+/// The address of one byte in each page of a range.
+fn one_byte_per_page(start: usize, bytes: usize) -> impl Iterator<Item = *mut MaybeUninit<u8>> {
+    (start - start % SMALL_PAGE..start + bytes)
+        .step_by(SMALL_PAGE)
+        .map(move |page| page.max(start))
+        .filter(move |&at| at < start + bytes)
+        .map(ptr::with_exposed_provenance_mut)
+}
+
+/// Faults a range in from several threads, by writing a zero into each page.
+///
+/// # Safety
+/// The caller has the range to itself, and may write it.
+pub(crate) unsafe fn fault_in(
+    runtime: &dyn Runtime,
+    address: usize,
+    bytes: usize,
+    threads: Option<usize>,
+) {
+    for_each_huge_page(runtime, (address, bytes), threads, |start, bytes| {
+        for byte in one_byte_per_page(start, bytes) {
+            // SAFETY: the byte lies in the caller's range.
+            unsafe { byte.write_volatile(MaybeUninit::new(0)) };
+        }
+    });
+}
+
+/// Gives each page of a range a private frame, and keeps its contents.
+///
+/// # Safety
+/// As [`fault_in`].
+pub(crate) unsafe fn unshare(runtime: &dyn Runtime, address: usize, bytes: usize) {
+    for_each_huge_page(runtime, (address, bytes), None, |start, bytes| {
+        for byte in one_byte_per_page(start, bytes) {
+            // SAFETY: the byte lies in the caller's range, and may be padding, as its type says.
+            unsafe { byte.write_volatile(byte.read_volatile()) };
+        }
+    });
+}
+
+/// Zeroes a range from several threads.
+///
+/// # Safety
+/// As [`fault_in`].
+pub(crate) unsafe fn zero(runtime: &dyn Runtime, address: usize, bytes: usize) {
+    for_each_huge_page(runtime, (address, bytes), None, |start, bytes| {
+        // SAFETY: the piece lies in the caller's range.
+        unsafe { ptr::with_exposed_provenance_mut::<u8>(start).write_bytes(0, bytes) };
+    });
+}
+
+/// `memcpy` from several threads.
+///
+/// # Safety
+/// As [`ptr::copy_nonoverlapping`].
+pub(crate) unsafe fn copy(runtime: &dyn Runtime, from: usize, to: usize, bytes: usize) {
+    for_each_huge_page(runtime, (to, bytes), None, |start, bytes| {
+        let source = ptr::with_exposed_provenance::<u8>(from + (start - to));
+        // SAFETY: the piece lies at the same offset in both of the caller's ranges.
+        unsafe { source.copy_to_nonoverlapping(ptr::with_exposed_provenance_mut(start), bytes) };
+    });
+}
+
+/// Bytes that threads have been granted and are still faulting in.
+static CLAIMED: AtomicUsize = AtomicUsize::new(0);
+
+/// Leave to make memory resident. Without it, too large a request ends in an OOM kill.
+pub(crate) struct Claim(usize);
+
+impl Claim {
+    pub fn new(bytes: usize) -> Result<Self> {
+        let Some(room) = available_memory() else {
+            return Ok(Self(0));
+        };
+        // Page tables and the driver's own records grow with the range, and the process must
+        // have something left to run in.
+        let needed = bytes.saturating_add(bytes / 128).saturating_add(8 << 20);
+        let fits = |others: usize| {
+            others
+                .checked_add(needed)
+                .is_some_and(|sum| sum <= room.bytes)
+        };
+        CLAIMED
+            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |n| {
+                fits(n).then(|| n + bytes)
+            })
+            .map(|_| Self(bytes))
+            .map_err(|others| {
+                let free = room.bytes.saturating_sub(others);
+                let message = format!(
+                    "cannot make {bytes} bytes resident: {} leaves {free}; \
+                     free some memory or ask for less",
+                    room.limit
+                );
+                Error::new(ErrorKind::OutOfMemory, message).with_bytes(bytes)
+            })
+    }
+
+    /// For a range that is mapped already, and may be resident in part.
+    pub fn for_mapped(address: usize, bytes: usize) -> Result<Self> {
+        Self::new(bytes).or_else(|_| match absent_bytes(address, bytes) {
+            0 => Ok(Self(0)),
+            absent => Self::new(absent),
+        })
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        CLAIMED.fetch_sub(self.0, Ordering::Relaxed);
+    }
+}
+
+/// How much more memory can be made resident, and which limit says so.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Room {
+    pub bytes: usize,
+    pub limit: &'static str,
+}

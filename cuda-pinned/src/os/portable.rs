@@ -1,0 +1,49 @@
+//! Platforms without the page controls of Linux. Buffers there come from `cudaHostAlloc`.
+#![forbid(unsafe_code)]
+
+use super::Room;
+use crate::error::{Error, ErrorKind, Result};
+use crate::runtime::Runtime;
+
+pub(crate) enum Pages {}
+
+impl Pages {
+    pub fn map(_: &dyn Runtime, _bytes: usize, _align: usize) -> Result<Self> {
+        Err(Error::new(
+            ErrorKind::Unsupported,
+            "this platform has no page mapping of our own",
+        ))
+    }
+
+    pub fn address(&self) -> usize {
+        match *self {}
+    }
+
+    pub fn prefer_node(&self, _: &dyn Runtime, _node: u32) -> std::io::Result<()> {
+        match *self {}
+    }
+}
+
+pub(crate) fn advise_huge(_: &dyn Runtime, _address: usize, _bytes: usize) -> std::io::Result<()> {
+    Err(std::io::ErrorKind::Unsupported.into())
+}
+
+pub(crate) fn absent_bytes(_address: usize, bytes: usize) -> usize {
+    bytes
+}
+
+pub(crate) fn available_memory() -> Option<Room> {
+    None
+}
+
+pub(crate) fn node_of_pci_device(_pci_address: &str) -> Option<u32> {
+    None
+}
+
+pub(crate) fn node_is_absent(_node: u32) -> bool {
+    false
+}
+
+pub(crate) fn huge_pages_enabled() -> bool {
+    false
+}
