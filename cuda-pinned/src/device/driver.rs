@@ -1,0 +1,125 @@
+//! One runtime and its devices: the process has one for CUDA, and each simulator is another.
+#![forbid(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use super::registry::Registry;
+use super::{Device, Extensions, Handle, State};
+use crate::error::{CudaError, Error, ErrorKind, Result};
+use crate::os::{self, process::Generation};
+use crate::runtime::cudart::Cudart;
+use crate::runtime::{Runtime, Status};
+use crate::sync::unpoisoned;
+
+pub(crate) struct Driver {
+    runtime: Arc<dyn Runtime>,
+    generation: Generation,
+    devices: Mutex<BTreeMap<usize, Arc<State>>>,
+    pub registry: Registry,
+    pub extensions: Extensions,
+}
+
+fn refuse_if_forked(generation: Generation) -> Result<()> {
+    if generation.has_forked() {
+        let message = "CUDA does not work in a forked child; start a new process instead";
+        return Err(Error::new(ErrorKind::Forked, message));
+    }
+    Ok(())
+}
+
+impl Driver {
+    pub fn new(runtime: Arc<dyn Runtime>) -> Arc<Self> {
+        Arc::new(Self {
+            runtime,
+            generation: Generation::current(),
+            devices: Mutex::default(),
+            registry: Registry::default(),
+            extensions: Extensions::default(),
+        })
+    }
+
+    pub(super) fn real() -> Result<Arc<Self>> {
+        static STARTED: OnceLock<Generation> = OnceLock::new();
+        static REAL: Mutex<Option<Arc<Driver>>> = Mutex::new(None);
+        refuse_if_forked(*STARTED.get_or_init(Generation::current))?;
+        let mut real = unpoisoned(REAL.lock());
+        if let Some(driver) = &*real {
+            return Ok(Arc::clone(driver));
+        }
+        let cudart = Cudart::load().map_err(|tried| Error::new(ErrorKind::NotInstalled, tried))?;
+        Ok(Arc::clone(real.insert(Self::new(Arc::new(cudart)))))
+    }
+
+    pub fn runtime(&self) -> &dyn Runtime {
+        &*self.runtime
+    }
+
+    pub fn has_forked(&self) -> bool {
+        self.generation.has_forked()
+    }
+
+    pub fn refuse_if_forked(&self) -> Result<()> {
+        refuse_if_forked(self.generation)
+    }
+
+    /// Names a failure, and takes it out of the thread's last error, where another library would
+    /// find it later.
+    pub(super) fn check<T>(&self, call: &'static str, status: Status<T>) -> Result<T> {
+        status.map_err(|code| {
+            self.runtime.clear_last_error();
+            Error::from_cuda(call, code)
+        })
+    }
+
+    pub fn device_count(&self) -> Result<usize> {
+        self.refuse_if_forked()?;
+        self.check("cudaGetDeviceCount", self.runtime.device_count())
+    }
+
+    pub fn open(self: &Arc<Self>, ordinal: usize) -> Result<Device> {
+        self.refuse_if_forked()?;
+        let mut devices = unpoisoned(self.devices.lock());
+        let state = match devices.get(&ordinal) {
+            Some(state) => Arc::clone(state),
+            None => Arc::new(self.start(ordinal)?),
+        };
+        devices.insert(ordinal, Arc::clone(&state));
+        Ok(self.handle(state))
+    }
+
+    /// The devices that have been opened.
+    pub fn opened(self: &Arc<Self>) -> Vec<Device> {
+        unpoisoned(self.devices.lock())
+            .values()
+            .map(|state| self.handle(Arc::clone(state)))
+            .collect()
+    }
+
+    fn handle(self: &Arc<Self>, state: Arc<State>) -> Device {
+        Device(Arc::new(Handle {
+            driver: Arc::clone(self),
+            state,
+        }))
+    }
+
+    fn start(&self, ordinal: usize) -> Result<State> {
+        if ordinal >= self.device_count()? {
+            return Err(Error::from_cuda("cuDeviceGet", CudaError::InvalidDevice));
+        }
+        let properties = self.check("cudaDeviceGetAttribute", self.runtime.properties(ordinal))?;
+        let context = self.runtime.retain_primary_context(ordinal);
+        let context = self.check("cuDevicePrimaryCtxRetain", context)?;
+        os::process::watch_exit();
+        Ok(State {
+            ordinal,
+            context,
+            numa_node: os::node_of_pci_device(&properties.pci_address),
+            properties,
+            versions: self.runtime.versions(),
+            spare_events: Default::default(),
+            leaked_bytes: Default::default(),
+            drop_hook: Mutex::default(),
+        })
+    }
+}

@@ -1,0 +1,173 @@
+//! A GPU, and the state that everything on it shares.
+
+mod context;
+mod driver;
+mod extensions;
+mod info;
+mod registry;
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+pub(crate) use context::Cuda;
+pub(crate) use driver::Driver;
+pub(crate) use extensions::Extensions;
+pub use info::{DeviceInfo, HostInfo};
+pub(crate) use registry::{Reader, Region};
+
+use crate::error::{CudaError, Error, ErrorKind, Result};
+use crate::os;
+use crate::runtime::{EventOptions, Properties, RawContext, RawEvent, Runtime, Versions};
+use crate::sync::unpoisoned;
+
+type DropHook = Arc<dyn Fn(&Error) + Send + Sync>;
+
+/// One GPU. Cloning is cheap, and every handle to a GPU shares its state.
+///
+/// The library works in the GPU's primary context, as the CUDA runtime, cudarc and PyTorch do.
+/// Each call leaves the thread's current context and capture mode as it found them.
+///
+/// ```no_run
+/// let gpu = cuda_pinned::Device::open(0)?;
+/// println!("{}", gpu.info().name);
+/// # Ok::<(), cuda_pinned::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Device(Arc<Handle>);
+
+struct Handle {
+    driver: Arc<Driver>,
+    state: Arc<State>,
+}
+
+struct State {
+    ordinal: usize,
+    context: RawContext,
+    properties: Properties,
+    versions: Versions,
+    numa_node: Option<u32>,
+    /// Events that are free to be recorded again, by [`Device::spare_events`].
+    spare_events: [Mutex<Vec<RawEvent>>; 4],
+    leaked_bytes: AtomicUsize,
+    drop_hook: Mutex<Option<DropHook>>,
+}
+
+impl Device {
+    /// Opens the GPU with this ordinal, loading libcudart if that has not happened yet.
+    ///
+    /// # Errors
+    /// [`ErrorKind::NotInstalled`] without libcudart, [`CudaError::InsufficientDriver`] without a
+    /// driver, and [`CudaError::NoDevice`] or [`CudaError::InvalidDevice`] without that GPU.
+    pub fn open(ordinal: usize) -> Result<Self> {
+        Driver::real()?.open(ordinal)
+    }
+
+    /// The number of GPUs. It creates no context.
+    ///
+    /// # Errors
+    /// As [`open`](Self::open).
+    pub fn count() -> Result<usize> {
+        Driver::real()?.device_count()
+    }
+
+    /// The number that this GPU was opened with.
+    pub fn ordinal(&self) -> usize {
+        self.0.state.ordinal
+    }
+
+    /// The bytes, host and device, that were leaked because their release failed or the GPU could
+    /// not be shown to have finished with them.
+    pub fn leaked_bytes(&self) -> usize {
+        self.0.state.leaked_bytes.load(Ordering::Relaxed)
+    }
+
+    /// Sets the function that hears of failures which have no caller to return to: those in
+    /// `Drop`. It replaces the one before, may run on any thread, and is not called in a forked
+    /// child or at exit. A panic in it is caught.
+    pub fn on_drop_error(&self, hook: impl Fn(&Error) + Send + Sync + 'static) {
+        if !self.has_forked() {
+            let replaced = unpoisoned(self.0.state.drop_hook.lock()).replace(Arc::new(hook));
+            drop(replaced);
+        }
+    }
+
+    pub(crate) fn count_leak(&self, bytes: usize) {
+        self.0
+            .state
+            .leaked_bytes
+            .fetch_add(bytes, Ordering::Relaxed);
+    }
+
+    /// Counts `leaked` bytes, and tells the hook. Never call it under a lock.
+    pub(crate) fn report(&self, leaked: usize, error: &Error) {
+        self.count_leak(leaked);
+        let exiting = os::process::is_exiting() || error.cuda() == Some(CudaError::CudartUnloading);
+        if exiting || self.has_forked() {
+            return;
+        }
+        let hook = unpoisoned(self.0.state.drop_hook.lock()).clone();
+        if let Some(hook) = hook {
+            _ = catch_unwind(AssertUnwindSafe(move || hook(error)));
+        }
+    }
+
+    pub(crate) fn driver(&self) -> &Arc<Driver> {
+        &self.0.driver
+    }
+
+    /// For calls into the OS and questions that need no context. CUDA calls go through
+    /// [`enter`](Self::enter).
+    pub(crate) fn runtime(&self) -> &dyn Runtime {
+        self.0.driver.runtime()
+    }
+
+    pub(crate) fn properties(&self) -> &Properties {
+        &self.0.state.properties
+    }
+
+    pub(crate) fn context(&self) -> RawContext {
+        self.0.state.context
+    }
+
+    pub(crate) fn numa_node(&self) -> Option<u32> {
+        self.0.state.numa_node
+    }
+
+    pub(crate) fn spare_events(&self, options: EventOptions) -> &Mutex<Vec<RawEvent>> {
+        &self.0.state.spare_events[usize::from(options.timed) * 2 + usize::from(options.sleeps)]
+    }
+
+    /// In a forked child any lock may be held for good, so this is asked before each.
+    pub(crate) fn has_forked(&self) -> bool {
+        self.0.driver.has_forked()
+    }
+
+    pub(crate) fn refuse_if_forked(&self) -> Result<()> {
+        self.0.driver.refuse_if_forked()
+    }
+
+    /// Refuses `what`, which belongs to `owner`, unless that is this device.
+    pub(crate) fn require_own(&self, what: &str, owner: &Device) -> Result<()> {
+        if self == owner {
+            return Ok(());
+        }
+        let message = format!("{what} belongs to {owner:?}, and this call is for {self:?}");
+        Err(Error::new(ErrorKind::WrongDevice, message))
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0.state, &other.0.state)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({}, {})", self.ordinal(), self.properties().name)
+    }
+}

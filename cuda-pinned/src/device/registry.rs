@@ -1,0 +1,83 @@
+//! The ranges that this library has pinned, so that a plain slice can be traced to its pin.
+#![forbid(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
+
+use crate::error::Result;
+use crate::os::backoff::Backoff;
+use crate::sync::unpoisoned;
+
+/// Work in flight that reads a region.
+pub(crate) trait Reader: Send + Sync {
+    fn has_finished(&self) -> bool;
+    /// Fails if the work cannot be shown to have ended.
+    fn wait_until_finished(&self) -> Result<()>;
+}
+
+/// One pinned range. Whoever enqueues work on it holds its `Arc` meanwhile, and no longer.
+pub(crate) struct Region {
+    pub start: usize,
+    pub bytes: usize,
+    pub ordinal: usize,
+    pub portable: bool,
+    pub read_only: bool,
+    /// Where device `ordinal` sees `start`. Asked for on first use.
+    pub device_address: OnceLock<usize>,
+    /// `Some` if the memory can be reached without borrowing its pin, as through a clone of an
+    /// `Arc<[T]>`. Borrows then prove nothing, so the pin waits for these before it goes.
+    pub readers: Option<Mutex<Vec<Arc<dyn Reader>>>>,
+}
+
+impl Region {
+    pub fn holds(&self, address: usize, bytes: usize) -> bool {
+        address >= self.start && address + bytes <= self.start + self.bytes
+    }
+
+    pub fn add_reader(&self, reader: Arc<dyn Reader>) {
+        let Some(readers) = &self.readers else { return };
+        let mut readers = unpoisoned(readers.lock());
+        if readers.len() == readers.capacity() {
+            readers.retain(|reader| !reader.has_finished());
+            // Room for as many again keeps the pruning at a constant cost for each reader.
+            let live = readers.len();
+            readers.reserve(live);
+        }
+        readers.push(reader);
+    }
+
+    /// Waits until no work reads the region. It must have left the registry.
+    pub fn wait_for_readers(self: &Arc<Self>) -> Result<()> {
+        let Some(readers) = &self.readers else {
+            return Ok(());
+        };
+        let mut backoff = Backoff::new();
+        while Arc::strong_count(self) > 1 {
+            backoff.wait();
+        }
+        let readers = unpoisoned(readers.lock()).clone();
+        readers
+            .iter()
+            .try_for_each(|reader| reader.wait_until_finished())
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Registry(RwLock<BTreeMap<usize, Arc<Region>>>);
+
+impl Registry {
+    pub fn insert(&self, region: &Arc<Region>) {
+        unpoisoned(self.0.write()).insert(region.start, Arc::clone(region));
+    }
+
+    pub fn remove(&self, region: &Region) {
+        unpoisoned(self.0.write()).remove(&region.start);
+    }
+
+    /// The region that holds the byte at `address`.
+    pub fn find(&self, address: usize) -> Option<Arc<Region>> {
+        let regions = unpoisoned(self.0.read());
+        let (_, region) = regions.range(..=address).next_back()?;
+        (address - region.start < region.bytes).then(|| Arc::clone(region))
+    }
+}

@@ -1,0 +1,144 @@
+//! Fresh pinned memory: pages of our own, registered, or else the driver's.
+
+use std::alloc::Layout;
+use std::mem;
+
+use super::flags::require_known;
+use super::pin::Pin;
+use super::{AllocFlags, AllocOptions, RegisterFlags, Release};
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::os::{self, Claim, HUGE_PAGE, Pages};
+
+/// `cudaHostAlloc` aligns at least as well as `cudaMalloc` is documented to.
+const DRIVER_ALIGNMENT: usize = 256;
+
+/// Zeroed, pinned memory in one registration. Dropping it releases it, or leaks and reports it.
+pub(crate) struct Allocation {
+    address: usize,
+    bytes: usize,
+    /// `None` once released.
+    live: Option<(Pin, Option<Pages>)>,
+}
+
+impl Allocation {
+    /// `layout` is not empty.
+    pub fn new(device: &Device, layout: Layout, options: &AllocOptions) -> Result<Self> {
+        device.refuse_if_forked()?;
+        require_known(options.flags)?;
+        if let Some(node) = options.numa_node.filter(|&node| os::node_is_absent(node)) {
+            let message = format!("this machine has no NUMA node {node}");
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        let _claim = Claim::new(layout.size())?;
+        let write_combined = options.flags.contains(AllocFlags::WRITE_COMBINED);
+        if device.properties().can_register && !options.driver_allocated && !write_combined {
+            match Self::from_pages(device, layout, options) {
+                Err(error) if error.kind() == ErrorKind::Unsupported => {}
+                result => return result,
+            }
+        }
+        Self::from_driver(device, layout, options.flags)
+    }
+
+    fn from_pages(device: &Device, layout: Layout, options: &AllocOptions) -> Result<Self> {
+        let (runtime, bytes) = (device.runtime(), layout.size());
+        let huge = options.huge_pages && bytes >= HUGE_PAGE;
+        let align = if huge {
+            layout.align().max(HUGE_PAGE)
+        } else {
+            layout.align()
+        };
+        let pages = Pages::map(runtime, bytes, align)?;
+        let address = pages.address();
+        // Both are wishes. Where the system refuses, the memory is slower and just as right.
+        if huge {
+            _ = os::advise_huge(runtime, address, bytes);
+        }
+        if let Some(node) = options.numa_node.or(device.numa_node()) {
+            _ = pages.prefer_node(runtime, node);
+        }
+        // The driver would fault the pages in on one thread, and stall all others meanwhile.
+        // SAFETY: the mapping is new, writable and at least `bytes` long.
+        unsafe { os::fault_in(runtime, address, bytes, options.threads) };
+        let flags = RegisterFlags::from_bits_truncate(options.flags.bits());
+        // SAFETY: `try_release` unmaps the pages only after the pin is released.
+        let pin = unsafe { Pin::register(device, (address, bytes), flags, false) }?;
+        Ok(Self {
+            address,
+            bytes,
+            live: Some((pin, Some(pages))),
+        })
+    }
+
+    fn from_driver(device: &Device, layout: Layout, flags: AllocFlags) -> Result<Self> {
+        let bytes = layout.size();
+        let slack = if layout.align() > DRIVER_ALIGNMENT {
+            layout.align()
+        } else {
+            0
+        };
+        let pin = Pin::allocate(device, bytes + slack, flags)?;
+        let address = pin.start().next_multiple_of(layout.align());
+        let fits = address + bytes <= pin.start() + pin.bytes();
+        let allocation = Self {
+            address,
+            bytes,
+            live: Some((pin, None)),
+        };
+        if !fits {
+            let message = format!(
+                "cudaHostAlloc gave memory not aligned to {}",
+                layout.align()
+            );
+            return Err(Error::new(ErrorKind::Misaligned, message));
+        }
+        // SAFETY: the range lies in the new allocation, which may hold an earlier owner's bytes.
+        unsafe { os::zero(device.runtime(), address, bytes) };
+        Ok(allocation)
+    }
+
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// After a success the memory is gone. After a failure it is as it was.
+    ///
+    /// Whoever has made pointers from [`address`](Self::address) calls this, or drops the
+    /// allocation, only once they are out of use.
+    pub fn try_release(&mut self) -> Result<()> {
+        if let Some((pin, _)) = &self.live {
+            // SAFETY: work in flight owns or borrows the allocation, and we have it exclusively.
+            unsafe { pin.release() }?;
+            self.live = None;
+        }
+        Ok(())
+    }
+
+    fn leak(&mut self, error: &Error) {
+        if let Some((pin, pages)) = self.live.take() {
+            // Unmapped while registered, the addresses would deliver stale bytes when reused.
+            mem::forget(pages);
+            pin.device().report(self.bytes, error);
+        }
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if let Err(error) = self.try_release() {
+            self.leak(&error);
+        }
+    }
+}
+
+impl Release for Allocation {
+    fn release(mut self: Box<Self>) -> Result<(), (Box<dyn Release>, Error)> {
+        self.try_release()
+            .map_err(|error| (self as Box<dyn Release>, error))
+    }
+}

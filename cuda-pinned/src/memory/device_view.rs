@@ -1,0 +1,270 @@
+use std::marker::PhantomData;
+use std::ops::RangeBounds;
+use std::sync::{Arc, Mutex};
+use std::{fmt, mem};
+
+use bytemuck::Pod;
+
+use super::{layout_of, within};
+use crate::device::{Cuda, Device};
+use crate::error::{Error, ErrorKind, Failed, Result};
+use crate::runtime::{Location, RawStream};
+
+/// Where device memory came from, and so how it goes back.
+pub(crate) trait Backing: Send + Sync {
+    /// Makes `stream` wait until the memory exists.
+    fn order_before(&self, _cuda: &Cuda<'_>, _stream: RawStream) -> Result<()> {
+        Ok(())
+    }
+
+    /// Called once nothing uses the memory, and not again after a success.
+    fn release(&mut self, device: &Device) -> Result<()>;
+}
+
+/// One allocation, kept alive by its views and by the work in flight on them.
+pub(crate) struct DeviceMemory {
+    pub device: Device,
+    pub bytes: usize,
+    /// `None` if there is nothing to release.
+    pub backing: Option<Box<dyn Backing>>,
+}
+
+impl DeviceMemory {
+    pub(super) fn release(&mut self) -> Result<()> {
+        if let Some(backing) = &mut self.backing {
+            self.device.refuse_if_forked()?;
+            backing.release(&self.device)?;
+            self.backing = None;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for DeviceMemory {
+    fn drop(&mut self) {
+        if let Err(error) = self.release() {
+            if self.device.has_forked() {
+                mem::forget(self.backing.take());
+            }
+            self.device
+                .report(self.bytes, &error.with_bytes(self.bytes));
+        }
+    }
+}
+
+/// Another library's memory, which its owner's destructor releases. The mutex is never locked:
+/// it makes an owner that is `Send` shareable.
+struct Foreign<O>(#[expect(dead_code, reason = "kept to be dropped")] Mutex<O>);
+
+impl<O: Send> Backing for Foreign<O> {
+    fn release(&mut self, _device: &Device) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A range of device memory, which keeps its allocation alive. Cloning is cheap.
+///
+/// A [`DeviceBuf`](crate::DeviceBuf) derefs to its whole view. Calls take views by shared
+/// reference, so that an upload, a kernel and a download queue up with no wait between them.
+/// Streams that are not ordered can race on device memory; the result is mixed bytes, which is
+/// why downloads need [`Pod`] elements.
+pub struct DeviceView<T> {
+    pub(crate) memory: Arc<DeviceMemory>,
+    address: usize,
+    len: usize,
+    element: PhantomData<fn(T) -> T>,
+}
+
+impl<T> DeviceView<T> {
+    pub(crate) fn new(memory: DeviceMemory, address: usize, len: usize) -> Self {
+        Self {
+            memory: Arc::new(memory),
+            address,
+            len,
+            element: PhantomData,
+        }
+    }
+
+    fn part<U>(&self, offset: usize, len: usize) -> DeviceView<U> {
+        let memory = Arc::clone(&self.memory);
+        DeviceView {
+            memory,
+            address: self.address + offset,
+            len,
+            element: PhantomData,
+        }
+    }
+
+    /// Wraps `len` elements of another library's device memory. `owner` is dropped once the last
+    /// view is gone and the last transfer has ended.
+    ///
+    /// # Errors
+    /// [`ErrorKind::WrongDevice`] if the range does not start and end in this GPU's memory, and
+    /// [`ErrorKind::Misaligned`] if `address` is not aligned for `T`. The owner comes back.
+    ///
+    /// # Safety
+    /// The whole range can be read and written from the device's primary context for as long as
+    /// `owner` lives, or for good if it is leaked. No Rust reference points into it. If it was
+    /// allocated in stream order, the streams that use the view are ordered after that.
+    pub unsafe fn from_raw<O: Send + 'static>(
+        device: &Device,
+        address: u64,
+        len: usize,
+        owner: O,
+    ) -> Result<Self, Failed<O>> {
+        let address = address as usize;
+        match Self::check_foreign(device, address, len) {
+            Ok(bytes) => {
+                let backing = Some(Box::new(Foreign(Mutex::new(owner))) as Box<dyn Backing>);
+                Ok(Self::new(
+                    DeviceMemory {
+                        device: device.clone(),
+                        bytes,
+                        backing,
+                    },
+                    address,
+                    len,
+                ))
+            }
+            Err(error) => Err(Failed::returning(error, owner)),
+        }
+    }
+
+    fn check_foreign(device: &Device, address: usize, len: usize) -> Result<usize> {
+        let bytes = layout_of::<T>(len)?.size();
+        if bytes == 0 {
+            return Ok(0);
+        }
+        require_aligned::<T>(address)?;
+        let cuda = device.enter()?;
+        for at in [address, address.saturating_add(bytes - 1)] {
+            match cuda.locate(at)? {
+                Location::Device { ordinal } if ordinal == device.ordinal() => {}
+                Location::Managed => {}
+                found => {
+                    let message = format!("{at:#x} is not memory of {device:?}: it is {found:?}");
+                    return Err(Error::new(ErrorKind::WrongDevice, message));
+                }
+            }
+        }
+        Ok(bytes)
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The GPU that holds the memory.
+    pub fn device(&self) -> &Device {
+        &self.memory.device
+    }
+
+    /// The device address, a `CUdeviceptr`. Keep a view until work that uses it has ended;
+    /// [`Stream::lend`](crate::Stream::lend) does that for you.
+    pub fn device_address(&self) -> u64 {
+        self.address as u64
+    }
+
+    /// A view of part of this one.
+    ///
+    /// # Errors
+    /// [`ErrorKind::OutOfBounds`].
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let range = within(range, self.len)?;
+        Ok(self.part(range.start * size_of::<T>(), range.len()))
+    }
+
+    /// Allows downloads of elements that are not [`Pod`], such as another crate's types.
+    ///
+    /// # Safety
+    /// Whenever a download from the result runs, the memory holds valid values of `T` that may be
+    /// used on the thread that receives them, and nothing is writing it. A download that fails
+    /// can leave torn elements, so its destination is not read until it has been overwritten.
+    pub unsafe fn assume_valid(&self) -> AssumeValid<T> {
+        AssumeValid(self.clone())
+    }
+}
+
+impl<T: Pod> DeviceView<T> {
+    /// The same memory, as bytes.
+    pub fn as_bytes(&self) -> DeviceView<u8> {
+        self.part(0, self.len * size_of::<T>())
+    }
+
+    /// The same memory, as elements of another type.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Misaligned`] if the address or the size does not suit `U`.
+    pub fn cast<U: Pod>(&self) -> Result<DeviceView<U>> {
+        let (bytes, size) = (self.len * size_of::<T>(), size_of::<U>());
+        if !bytes.is_multiple_of(size) {
+            let message = format!("{bytes} bytes are not a whole number of {size}-byte elements");
+            return Err(Error::new(ErrorKind::Misaligned, message));
+        }
+        if bytes > 0 {
+            require_aligned::<U>(self.address)?;
+        }
+        Ok(self.part(0, bytes.checked_div(size).unwrap_or(0)))
+    }
+}
+
+fn require_aligned<T>(address: usize) -> Result<()> {
+    if address.is_multiple_of(align_of::<T>()) {
+        return Ok(());
+    }
+    let message = format!("{address:#x} is not aligned to {} bytes", align_of::<T>());
+    Err(Error::new(ErrorKind::Misaligned, message))
+}
+
+impl<T> Clone for DeviceView<T> {
+    fn clone(&self) -> Self {
+        self.part(0, self.len)
+    }
+}
+
+impl<T> fmt::Debug for DeviceView<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "DeviceView({} elements at {:#x} on {:?})",
+            self.len,
+            self.address,
+            self.device()
+        )
+    }
+}
+
+/// A view that can be downloaded whatever its elements, from [`DeviceView::assume_valid`].
+pub struct AssumeValid<T>(DeviceView<T>);
+
+impl<T> AssumeValid<T> {
+    pub(crate) fn view(&self) -> &DeviceView<T> {
+        &self.0
+    }
+
+    /// Part of this view, under the same promise.
+    ///
+    /// # Errors
+    /// [`ErrorKind::OutOfBounds`].
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        self.0.slice(range).map(Self)
+    }
+}
+
+impl<T> Clone for AssumeValid<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T> fmt::Debug for AssumeValid<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("AssumeValid").field(&self.0).finish()
+    }
+}

@@ -1,0 +1,60 @@
+//! Pinned host memory and device memory, and their owners.
+
+mod allocation;
+mod borrowed;
+mod device_buf;
+mod device_view;
+mod flags;
+mod options;
+mod pin;
+mod pinned_buf;
+mod query;
+mod registered;
+mod stable;
+
+use std::alloc::Layout;
+use std::ops::{Bound, Range, RangeBounds};
+
+pub(crate) use allocation::Allocation;
+pub use borrowed::{with_registered, with_registered_mut};
+pub use device_buf::DeviceBuf;
+pub(crate) use device_buf::padded_for_device;
+pub use device_view::{AssumeValid, DeviceView};
+pub(crate) use device_view::{Backing, DeviceMemory};
+pub use flags::{AllocFlags, RegisterFlags};
+pub use options::{AllocOptions, alloc};
+pub use pinned_buf::PinnedBuf;
+pub(crate) use pinned_buf::{PoolId, Release};
+pub(crate) use query::Pinned;
+pub use query::{MemoryKind, PointerInfo, query};
+pub use registered::{Registered, register, register_with};
+pub use stable::{Access, Exclusive, Shared, StableMemory};
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// The layout of `len` elements, or a refusal if that overflows.
+pub(crate) fn layout_of<T>(len: usize) -> Result<Layout> {
+    Layout::array::<T>(len).map_err(|_| {
+        let message = format!("{len} elements of {} bytes overflow a size", size_of::<T>());
+        Error::new(ErrorKind::TooLarge, message)
+    })
+}
+
+/// `range` as indices into `len` elements.
+pub(crate) fn within(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start as u128,
+        Bound::Excluded(&start) => start as u128 + 1,
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&end) => end as u128 + 1,
+        Bound::Excluded(&end) => end as u128,
+        Bound::Unbounded => len as u128,
+    };
+    if start > end || end > len as u128 {
+        let message = format!("the range {start}..{end} does not lie within {len} elements");
+        return Err(Error::new(ErrorKind::OutOfBounds, message));
+    }
+    Ok(start as usize..end as usize)
+}

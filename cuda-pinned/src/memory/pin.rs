@@ -1,0 +1,137 @@
+//! One pin: a range that the driver knows, and that the registry lists for as long.
+
+use std::sync::{Arc, Mutex, OnceLock};
+
+use super::{AllocFlags, RegisterFlags};
+use crate::device::{Device, Region};
+use crate::error::{CudaError, Result};
+
+/// It has no `Drop`: whoever owns the memory must know whether [`release`](Self::release) worked.
+pub(crate) struct Pin {
+    device: Device,
+    region: Arc<Region>,
+    driver_allocated: bool,
+}
+
+impl Pin {
+    /// `shared` says that others can read the memory without borrowing this pin, and that nobody
+    /// may write it.
+    ///
+    /// # Safety
+    /// The range stays mapped until `release` succeeds.
+    pub unsafe fn register(
+        device: &Device,
+        (start, bytes): (usize, usize),
+        mut flags: RegisterFlags,
+        shared: bool,
+    ) -> Result<Self> {
+        let read_only = shared || flags.contains(RegisterFlags::READ_ONLY);
+        // Where the device lacks the flag, the registry still refuses writes.
+        flags.set(
+            RegisterFlags::READ_ONLY,
+            read_only && device.properties().can_register_read_only,
+        );
+        // SAFETY: the caller keeps the range mapped.
+        device
+            .enter()?
+            .call_for("cudaHostRegister", bytes, |rt| unsafe {
+                rt.host_register(start, bytes, flags.bits())
+            })?;
+        let region = Region {
+            read_only,
+            readers: shared.then(Mutex::default),
+            ..region(
+                device,
+                start,
+                bytes,
+                flags.contains(RegisterFlags::PORTABLE),
+            )
+        };
+        Ok(Self::list(device, region, false))
+    }
+
+    pub fn allocate(device: &Device, bytes: usize, flags: AllocFlags) -> Result<Self> {
+        let cuda = device.enter()?;
+        let start = cuda.call_for("cudaHostAlloc", bytes, |rt| {
+            rt.host_alloc(bytes, flags.bits())
+        })?;
+        let region = region(device, start, bytes, flags.contains(AllocFlags::PORTABLE));
+        Ok(Self::list(device, region, true))
+    }
+
+    fn list(device: &Device, region: Region, driver_allocated: bool) -> Self {
+        let region = Arc::new(region);
+        device.driver().registry.insert(&region);
+        Self {
+            device: device.clone(),
+            region,
+            driver_allocated,
+        }
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    pub fn start(&self) -> usize {
+        self.region.start
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.region.bytes
+    }
+
+    /// After a failure the range is still pinned, and this can be called again.
+    ///
+    /// # Safety
+    /// No work in flight has borrowed the pin's owner, and after a success the pin is dropped.
+    pub unsafe fn release(&self) -> Result<()> {
+        self.device
+            .refuse_if_forked()
+            .map_err(|error| error.with_bytes(self.bytes()))?;
+        // Unlisted first: once it is released, another thread may pin the same address.
+        let registry = &self.device.driver().registry;
+        registry.remove(&self.region);
+        let (start, bytes) = (self.start(), self.bytes());
+        let released = self.region.wait_for_readers().and_then(|()| {
+            let cuda = self.device.enter()?;
+            if self.driver_allocated {
+                // SAFETY: `allocate` made it, and the caller says that nothing uses it.
+                return cuda.call_for("cudaFreeHost", bytes, |rt| unsafe { rt.host_free(start) });
+            }
+            // SAFETY: `register` made it, and the caller and the wait show that nothing uses it.
+            cuda.call_for("cudaHostUnregister", bytes, |rt| unsafe {
+                rt.host_unregister(start)
+            })
+        });
+        match released {
+            // A reset of the context has done it already.
+            Err(error) if error.cuda() == Some(CudaError::HostMemoryNotRegistered) => Ok(()),
+            Err(error) => {
+                registry.insert(&self.region);
+                Err(error)
+            }
+            Ok(()) => Ok(()),
+        }
+    }
+
+    /// Takes the range out of the registry while it is still pinned, because its context is lost
+    /// and its memory is about to be reused.
+    pub fn abandon(self) {
+        if !self.device.has_forked() {
+            self.device.driver().registry.remove(&self.region);
+        }
+    }
+}
+
+fn region(device: &Device, start: usize, bytes: usize, portable: bool) -> Region {
+    Region {
+        start,
+        bytes,
+        ordinal: device.ordinal(),
+        portable,
+        read_only: false,
+        device_address: OnceLock::new(),
+        readers: None,
+    }
+}

@@ -1,0 +1,256 @@
+use std::borrow::{Borrow, BorrowMut};
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::ops::{Deref, DerefMut};
+use std::ptr::{self, NonNull};
+use std::{fmt, slice};
+
+use super::AllocOptions;
+use crate::device::Device;
+use crate::error::{Error, Failed, Result};
+use crate::os;
+
+/// Tells one pool from another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PoolId(pub(crate) usize);
+
+/// The memory behind a [`PinnedBuf`], and the way that it goes back.
+pub(crate) trait Release: Send + Sync {
+    /// Gives the memory back, or hands it back unchanged.
+    fn release(self: Box<Self>) -> Result<(), (Box<dyn Release>, Error)>;
+
+    /// Gives the memory back where no caller can hear of a failure.
+    fn discard(self: Box<Self>) {}
+
+    /// The pool that this goes back to, without a call that could stall.
+    fn pool(&self) -> Option<PoolId> {
+        None
+    }
+
+    /// Hears that its transfer was dropped, and that it now waits for the stream.
+    fn parked(&mut self) {}
+}
+
+/// An owned buffer of pinned host memory. It derefs to a slice.
+///
+/// Get one from [`alloc`](crate::alloc), [`from_slice`](Self::from_slice),
+/// [`from_fn`](Self::from_fn) or [`AllocOptions`]. It lies within one registration, so its
+/// pointer works in any library's copy call.
+///
+/// Releasing pinned memory stalls every CUDA call in the process until running kernels end. Keep
+/// buffers, or take them from a pool, instead of making one for each transfer.
+///
+/// ```
+/// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
+/// let squares = cuda_pinned::PinnedBuf::from_fn(&gpu, 4, |i| i * i)?;
+/// assert_eq!(squares[..], [0, 1, 4, 9]);
+/// # Ok::<(), cuda_pinned::Error>(())
+/// ```
+pub struct PinnedBuf<T> {
+    ptr: NonNull<T>,
+    len: usize,
+    /// `None` for a buffer of no bytes.
+    memory: Option<Box<dyn Release>>,
+    owns: PhantomData<T>,
+}
+
+// SAFETY: the buffer owns its elements as a `Box<[T]>` does, and `Release` is `Send`.
+unsafe impl<T: Send> Send for PinnedBuf<T> {}
+// SAFETY: a shared buffer gives out nothing but `&[T]`.
+unsafe impl<T: Sync> Sync for PinnedBuf<T> {}
+
+impl<T: Copy> PinnedBuf<T> {
+    /// A pinned copy of `values`.
+    ///
+    /// # Errors
+    /// As [`alloc`](crate::alloc).
+    pub fn from_slice(device: &Device, values: &[T]) -> Result<Self> {
+        AllocOptions::new().alloc_from_slice(device, values)
+    }
+
+    /// A buffer whose element `i` is `value(i)`.
+    ///
+    /// # Errors
+    /// As [`alloc`](crate::alloc).
+    pub fn from_fn(device: &Device, len: usize, value: impl FnMut(usize) -> T) -> Result<Self> {
+        AllocOptions::new().alloc_from_fn(device, len, value)
+    }
+}
+
+impl<T> PinnedBuf<T> {
+    /// Releases the memory, or returns it to its pool. Dropping does the same, and reports a
+    /// failure to [`Device::on_drop_error`].
+    ///
+    /// # Errors
+    /// If CUDA refuses, the buffer comes back whole.
+    pub fn free(mut self) -> Result<(), Failed<Self>> {
+        let Some(memory) = self.memory.take() else {
+            return Ok(());
+        };
+        memory.release().map_err(|(memory, error)| {
+            self.memory = Some(memory);
+            Failed::returning(error, self)
+        })
+    }
+
+    pub(crate) fn pool(&self) -> Option<PoolId> {
+        self.memory.as_ref()?.pool()
+    }
+
+    pub(crate) fn parked(&mut self) {
+        if let Some(memory) = &mut self.memory {
+            memory.parked();
+        }
+    }
+}
+
+impl<T: Copy> PinnedBuf<MaybeUninit<T>> {
+    /// `len` elements that take no bytes.
+    pub(crate) fn without_memory(len: usize) -> Self {
+        assert!(len == 0 || size_of::<T>() == 0);
+        Self {
+            ptr: NonNull::dangling(),
+            len,
+            memory: None,
+            owns: PhantomData,
+        }
+    }
+
+    /// # Safety
+    /// `address` is aligned for `T` and starts room for `len` of them, which is the buffer's alone
+    /// for as long as `memory` lives.
+    #[inline]
+    pub(crate) unsafe fn from_memory(address: usize, len: usize, memory: Box<dyn Release>) -> Self {
+        // SAFETY: memory that can be used is not at address zero.
+        let ptr = unsafe { NonNull::new_unchecked(ptr::with_exposed_provenance_mut(address)) };
+        Self {
+            ptr,
+            len,
+            memory: Some(memory),
+            owns: PhantomData,
+        }
+    }
+
+    /// # Safety
+    /// Every element is a valid `T`.
+    #[inline]
+    pub(crate) unsafe fn assume_init(mut self) -> PinnedBuf<T> {
+        let memory = self.memory.take();
+        PinnedBuf {
+            ptr: self.ptr.cast(),
+            len: self.len,
+            memory,
+            owns: PhantomData,
+        }
+    }
+
+    pub(crate) fn init_from_fn(mut self, mut value: impl FnMut(usize) -> T) -> PinnedBuf<T> {
+        for (index, element) in self.iter_mut().enumerate() {
+            element.write(value(index));
+        }
+        // SAFETY: the loop wrote every element.
+        unsafe { self.assume_init() }
+    }
+
+    pub(crate) fn init_from_slice(self, device: &Device, values: &[T]) -> PinnedBuf<T> {
+        assert_eq!(self.len, values.len());
+        let (from, to) = (
+            values.as_ptr().expose_provenance(),
+            self.ptr.as_ptr().expose_provenance(),
+        );
+        // SAFETY: the ranges are equally long and the buffer is ours, so every element is written.
+        unsafe {
+            os::copy(device.runtime(), from, to, size_of_val(values));
+            self.assume_init()
+        }
+    }
+}
+
+impl<T> Drop for PinnedBuf<T> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(memory) = self.memory.take() {
+            memory.discard();
+        }
+    }
+}
+
+/// An empty buffer, which needs no device.
+impl<T> Default for PinnedBuf<T> {
+    fn default() -> Self {
+        Self {
+            ptr: NonNull::dangling(),
+            len: 0,
+            memory: None,
+            owns: PhantomData,
+        }
+    }
+}
+
+impl<T> Deref for PinnedBuf<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: the buffer owns `len` valid elements, and a download owns or borrows it whole.
+        unsafe { slice::from_raw_parts(self.ptr.as_ptr(), self.len) }
+    }
+}
+
+impl<T> DerefMut for PinnedBuf<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as in `deref`, and no transfer has the buffer while we have it exclusively.
+        unsafe { slice::from_raw_parts_mut(self.ptr.as_ptr(), self.len) }
+    }
+}
+
+impl<T> AsRef<[T]> for PinnedBuf<T> {
+    fn as_ref(&self) -> &[T] {
+        self
+    }
+}
+
+impl<T> AsMut<[T]> for PinnedBuf<T> {
+    fn as_mut(&mut self) -> &mut [T] {
+        self
+    }
+}
+
+impl<T> Borrow<[T]> for PinnedBuf<T> {
+    fn borrow(&self) -> &[T] {
+        self
+    }
+}
+
+impl<T> BorrowMut<[T]> for PinnedBuf<T> {
+    fn borrow_mut(&mut self) -> &mut [T] {
+        self
+    }
+}
+
+impl<'a, T> IntoIterator for &'a PinnedBuf<T> {
+    type Item = &'a T;
+    type IntoIter = slice::Iter<'a, T>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter()
+    }
+}
+
+impl<'a, T> IntoIterator for &'a mut PinnedBuf<T> {
+    type Item = &'a mut T;
+    type IntoIter = slice::IterMut<'a, T>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter_mut()
+    }
+}
+
+// Not the elements: there can be gigabytes of them.
+impl<T> fmt::Debug for PinnedBuf<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PinnedBuf")
+            .field("ptr", &self.ptr)
+            .field("len", &self.len)
+            .finish()
+    }
+}

@@ -1,0 +1,190 @@
+use std::fmt;
+use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+
+use super::flags::require_known;
+use super::pin::Pin;
+use super::stable::is_shared;
+use super::{Exclusive, RegisterFlags, StableMemory};
+use crate::device::Device;
+use crate::error::{Failed, Result};
+use crate::os::{self, Claim};
+
+/// Pins the memory of `owner` where it is, for every device.
+///
+/// ```
+/// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
+/// let mut pinned = cuda_pinned::register(&gpu, vec![7u32; 1024])?;
+/// pinned[0] = 8;
+/// let vec = pinned.unregister()?;
+/// assert_eq!(vec[..2], [8, 7]);
+/// # Ok::<(), cuda_pinned::Error>(())
+/// ```
+///
+/// # Errors
+/// [`CudaError::HostMemoryAlreadyRegistered`](crate::CudaError::HostMemoryAlreadyRegistered) if a
+/// byte of it is registered, and [`ErrorKind::OutOfMemory`](crate::ErrorKind::OutOfMemory) if its
+/// untouched pages would not fit. The owner comes back.
+pub fn register<O: StableMemory>(device: &Device, owner: O) -> Result<Registered<O>, Failed<O>> {
+    register_with(device, owner, RegisterFlags::default())
+}
+
+/// As [`register`], with flags. Shared owners are read-only whatever the flags say.
+///
+/// # Errors
+/// As [`register`].
+pub fn register_with<O: StableMemory>(
+    device: &Device,
+    owner: O,
+    flags: RegisterFlags,
+) -> Result<Registered<O>, Failed<O>> {
+    // Behind a raw pointer, since moving a `Box` would invalidate pointers into its memory.
+    let mut owner = NonNull::from(Box::leak(Box::new(owner)));
+    // SAFETY: the box was just made, and nothing else points to it.
+    let memory = unsafe { owner.as_mut() }.memory();
+    let mut registered = Registered {
+        owner,
+        memory,
+        pin: None,
+        owns: PhantomData,
+    };
+    // SAFETY: by `StableMemory` the slice is valid and is shared only if it says so. It stays
+    // mapped until the owner is taken out, which follows the release of the pin.
+    match unsafe { pin_slice(device, memory, flags, is_shared::<O>()) } {
+        Ok(pin) => {
+            registered.pin = pin;
+            Ok(registered)
+        }
+        Err(error) => Err(Failed::returning(error, registered.into_owner())),
+    }
+}
+
+/// Registers a slice of the user's. `None` if it has no bytes.
+///
+/// # Safety
+/// The slice stays mapped until the pin is released. Unless `shared`, it may be written, and
+/// nothing else uses it.
+pub(super) unsafe fn pin_slice<T>(
+    device: &Device,
+    memory: NonNull<[T]>,
+    flags: RegisterFlags,
+    shared: bool,
+) -> Result<Option<Pin>> {
+    require_known(flags)?;
+    let (address, bytes) = (
+        memory.as_ptr().expose_provenance(),
+        memory.len() * size_of::<T>(),
+    );
+    if bytes == 0 {
+        return Ok(None);
+    }
+    device.refuse_if_forked()?;
+    let _claim = Claim::for_mapped(address, bytes)?;
+    if flags.contains(RegisterFlags::READ_ONLY) && !shared {
+        // A read-only pin may take a copy-on-write frame. The CPU's next write would then go to
+        // a new one, which the GPU does not see.
+        // SAFETY: the caller has the slice exclusively.
+        unsafe { os::unshare(device.runtime(), address, bytes) };
+    }
+    // SAFETY: the caller keeps the slice mapped.
+    unsafe { Pin::register(device, (address, bytes), flags, shared) }.map(Some)
+}
+
+/// An owner whose memory is pinned in place, from [`register`]. It derefs to a slice.
+///
+/// The owner itself is out of reach until [`unregister`](Self::unregister), so it cannot grow or
+/// move. Dropping unregisters the memory and then drops the owner.
+pub struct Registered<O: StableMemory> {
+    owner: NonNull<O>,
+    memory: NonNull<[O::Item]>,
+    pin: Option<Pin>,
+    owns: PhantomData<O>,
+}
+
+// SAFETY: it owns the owner and its elements. An owner that shares them is `Send` only if that
+// is sound, as `Arc` is.
+unsafe impl<O: StableMemory<Item: Send> + Send> Send for Registered<O> {}
+// SAFETY: a shared reference gives out nothing but the elements.
+unsafe impl<O: StableMemory<Item: Sync> + Sync> Sync for Registered<O> {}
+
+impl<O: StableMemory> Registered<O> {
+    /// Unpins the memory and gives the owner back. It can stall every CUDA call in the process
+    /// until running kernels end.
+    ///
+    /// # Errors
+    /// If CUDA refuses, the memory stays registered and `self` comes back.
+    pub fn unregister(mut self) -> Result<O, Failed<Self>> {
+        match self.unpin() {
+            Ok(()) => Ok(self.into_owner()),
+            Err(error) => Err(Failed::returning(error, self)),
+        }
+    }
+
+    pub(crate) fn as_raw_slice(&self) -> *const [O::Item] {
+        self.memory.as_ptr()
+    }
+
+    fn unpin(&mut self) -> Result<()> {
+        if let Some(pin) = &self.pin {
+            // SAFETY: work in flight owns or borrows `self`, and we have it exclusively.
+            unsafe { pin.release() }?;
+            self.pin = None;
+        }
+        Ok(())
+    }
+
+    fn into_owner(self) -> O {
+        assert!(self.pin.is_none());
+        // SAFETY: the pointer came from a box, and `Drop` will not free it again.
+        *unsafe { Box::from_raw(ManuallyDrop::new(self).owner.as_ptr()) }
+    }
+}
+
+impl<O: StableMemory> Drop for Registered<O> {
+    fn drop(&mut self) {
+        match (self.unpin(), &self.pin) {
+            (Err(error), Some(pin)) => pin.device().report(pin.bytes(), &error),
+            // SAFETY: the pointer came from a box, and its memory is not pinned.
+            _ => drop(unsafe { Box::from_raw(self.owner.as_ptr()) }),
+        }
+    }
+}
+
+impl<O: StableMemory> Deref for Registered<O> {
+    type Target = [O::Item];
+
+    fn deref(&self) -> &[O::Item] {
+        // SAFETY: the owner is alive and untouched, so by `StableMemory` the slice is valid.
+        unsafe { self.memory.as_ref() }
+    }
+}
+
+impl<O: StableMemory<Access = Exclusive>> DerefMut for Registered<O> {
+    fn deref_mut(&mut self) -> &mut [O::Item] {
+        // SAFETY: as in `deref`, and exclusive access allows writing.
+        unsafe { self.memory.as_mut() }
+    }
+}
+
+impl<O: StableMemory> AsRef<[O::Item]> for Registered<O> {
+    fn as_ref(&self) -> &[O::Item] {
+        self
+    }
+}
+
+impl<O: StableMemory<Access = Exclusive>> AsMut<[O::Item]> for Registered<O> {
+    fn as_mut(&mut self) -> &mut [O::Item] {
+        self
+    }
+}
+
+impl<O: StableMemory> fmt::Debug for Registered<O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Registered")
+            .field("ptr", &self.as_ptr())
+            .field("len", &self.len())
+            .finish()
+    }
+}
