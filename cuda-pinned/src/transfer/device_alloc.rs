@@ -1,0 +1,117 @@
+//! Making device buffers, which takes a stream to zero them.
+
+use super::submission::Stopped;
+use super::{Event, Stream, Submission};
+use crate::device::{Cuda, Device};
+use crate::error::{ErrorKind, Result};
+use crate::memory::{Backing, DeviceBuf, padded_for_device};
+use crate::runtime::RawStream;
+
+/// From `cudaMallocAsync`.
+struct StreamOrdered {
+    address: usize,
+    stream: Stream,
+    /// Behind the allocation and its zeroing.
+    ready: Event,
+}
+
+impl Backing for StreamOrdered {
+    fn order_before(&self, cuda: &Cuda<'_>, stream: RawStream) -> Result<()> {
+        if stream == self.stream.raw() {
+            return Ok(());
+        }
+        // SAFETY: a submission asks, for its own stream, which it has entered.
+        unsafe { self.ready.order_before(cuda, stream) }
+    }
+
+    fn release(&mut self, _device: &Device) -> Result<()> {
+        // SAFETY: `cudaMallocAsync` gave this address, and no view or transfer is left.
+        self.stream.enter()?.call("cudaFreeAsync", |rt| unsafe {
+            rt.device_free_async(self.address, self.stream.raw())
+        })
+    }
+}
+
+/// Dropped transfers may hold just the memory that an allocation lacks.
+fn with_reclaiming<R>(device: &Device, allocate: impl Fn() -> Result<R>) -> Result<R> {
+    allocate().or_else(|error| {
+        if error.kind() != ErrorKind::OutOfMemory {
+            return Err(error);
+        }
+        device.reclaim();
+        allocate()
+    })
+}
+
+/// # Safety
+/// The range is device memory that lives until the work has ended.
+unsafe fn zero(submission: &mut Submission<'_>, address: usize, bytes: usize) -> Result<()> {
+    // SAFETY: the caller vouches for the range, and the submission for the stream.
+    submission.enqueue("cudaMemsetAsync", bytes, |rt, stream| unsafe {
+        rt.zero_async(address, bytes, stream)
+    })
+}
+
+impl<T: Copy> DeviceBuf<T> {
+    /// Allocates room for `len` elements, and zeroes its bytes before it returns.
+    ///
+    /// # Errors
+    /// [`ErrorKind::TooLarge`] if the size overflows, and [`ErrorKind::OutOfMemory`].
+    pub fn zeroed(device: &Device, len: usize) -> Result<Self> {
+        let bytes = padded_for_device::<T>(len)?;
+        if bytes == 0 {
+            return Ok(Self::from_backing(device, (1, 0), len, None));
+        }
+        let buffer = with_reclaiming(device, || Self::allocate(device, bytes, len))?;
+        // A stream of its own: the default stream would wait for other people's work.
+        let stream = Stream::new(device)?;
+        let mut submission = Submission::new(&stream);
+        let enqueued = submission.view(&buffer).and_then(|address| {
+            // SAFETY: the range is the buffer, which the submission keeps.
+            unsafe { zero(&mut submission, address, len * size_of::<T>()) }
+        });
+        submission
+            .complete(enqueued)
+            .map_err(|stopped| stopped.error)?;
+        Ok(buffer)
+    }
+
+    /// Allocates and zeroes in the order of `stream`, and later frees in that order too, so that
+    /// neither makes the CPU wait. This library's calls on other streams wait for the allocation
+    /// by themselves.
+    ///
+    /// If the stream is capturing a graph when the memory is to be freed, it is leaked and counted.
+    ///
+    /// # Errors
+    /// As [`zeroed`](Self::zeroed), [`ErrorKind::Capturing`], and [`ErrorKind::Unsupported`] on a
+    /// device without memory pools.
+    pub fn zeroed_on(stream: &Stream, len: usize) -> Result<Self> {
+        let (device, bytes) = (stream.device(), padded_for_device::<T>(len)?);
+        if bytes == 0 {
+            return Ok(Self::from_backing(device, (1, 0), len, None));
+        }
+        if !device.properties().has_memory_pools {
+            let message = "the device cannot allocate in stream order; use `DeviceBuf::zeroed`";
+            return Err(crate::Error::new(ErrorKind::Unsupported, message));
+        }
+        let address = with_reclaiming(device, || {
+            // SAFETY: `stream` keeps its handle live.
+            stream
+                .enter()?
+                .call_for("cudaMallocAsync", bytes, |rt| unsafe {
+                    rt.device_alloc_async(bytes, stream.raw())
+                })
+        })?;
+        let mut submission = Submission::new(stream);
+        // SAFETY: the range is the allocation, and is freed on this stream, after the zeroing.
+        let enqueued = unsafe { zero(&mut submission, address, bytes) };
+        let ready = submission.finish(enqueued).map(|work| work.event);
+        let backing = StreamOrdered {
+            address,
+            stream: stream.clone(),
+            ready: ready.as_ref().map_or(Event::NONE, Event::clone),
+        };
+        let buffer = Self::from_backing(device, (address, bytes), len, Some(Box::new(backing)));
+        ready.map(|_| buffer).map_err(|Stopped { error, .. }| error)
+    }
+}

@@ -1,0 +1,207 @@
+//! What can stand at either end of a copy.
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use super::Submission;
+use crate::error::Result;
+use crate::memory::{
+    AssumeValid, DeviceBuf, DeviceView, Exclusive, PinnedBuf, PoolId, Registered, StableMemory,
+};
+use sealed::{Bind, Cargo, Host, HostMut, Token};
+
+pub(crate) mod sealed {
+    use super::*;
+
+    /// Keeps a method from being called from outside the crate.
+    #[derive(Clone, Copy, Debug)]
+    pub struct Token(pub(crate) ());
+
+    /// What an owned transfer can carry.
+    pub trait Cargo {
+        /// What a leak of this would lose.
+        fn cargo_bytes(&self, _: Token) -> usize;
+
+        /// Hears that its transfer was dropped. Gives the pool that all of it goes back to.
+        fn park(&mut self, _: Token) -> Option<PoolId> {
+            None
+        }
+    }
+
+    /// Elements that stay where they are, and unwritten, when the value is moved or shared.
+    pub trait Host<T>: Cargo {
+        fn host_slice(&self, _: Token) -> &[T];
+    }
+
+    /// As `Host`, and nothing else reaches the elements.
+    pub trait HostMut<T>: Host<T> {
+        fn host_slice_mut(&mut self, _: Token) -> &mut [T];
+    }
+
+    pub trait Bind<T> {
+        fn elements(&self) -> usize;
+
+        /// Keeps the memory alive for the submission's work, orders that work after whatever it
+        /// must follow, and gives the device address.
+        fn bind<'a>(self, submission: &mut Submission<'a>) -> Result<usize>
+        where
+            Self: 'a;
+    }
+}
+
+/// Pinned memory that an owned upload can take: a [`PinnedBuf`], a [`Registered`], or an [`Arc`]
+/// of either, which several uploads can share. Sealed.
+pub trait HostSource<T>: Host<T> + Send + 'static {}
+
+/// Pinned memory that an owned download can take: a [`PinnedBuf`], or a [`Registered`] with
+/// [`Exclusive`] access. Sealed.
+pub trait HostDestination<T>: HostSource<T> + HostMut<T> {}
+
+/// Device memory that a copy can write: a [`DeviceView`], or a reference to one or to a
+/// [`DeviceBuf`]. Sealed.
+pub trait DeviceDestination<T>: Bind<T> {}
+
+/// Device memory that a copy can read: the same as [`DeviceDestination`] with [`Pod`] elements,
+/// or an [`AssumeValid`] with any. Sealed.
+pub trait DeviceSource<T>: Bind<T> {}
+
+impl<T> Cargo for PinnedBuf<T> {
+    fn cargo_bytes(&self, _: Token) -> usize {
+        size_of_val(&self[..])
+    }
+
+    fn park(&mut self, _: Token) -> Option<PoolId> {
+        self.parked();
+        self.pool()
+    }
+}
+
+impl<T> Host<T> for PinnedBuf<T> {
+    fn host_slice(&self, _: Token) -> &[T] {
+        self
+    }
+}
+
+impl<T> HostMut<T> for PinnedBuf<T> {
+    fn host_slice_mut(&mut self, _: Token) -> &mut [T] {
+        self
+    }
+}
+
+impl<T: Copy + Send + 'static> HostSource<T> for PinnedBuf<T> {}
+impl<T: Copy + Send + 'static> HostDestination<T> for PinnedBuf<T> {}
+
+impl<O: StableMemory> Cargo for Registered<O> {
+    fn cargo_bytes(&self, _: Token) -> usize {
+        size_of_val(&self[..])
+    }
+}
+
+impl<O: StableMemory> Host<O::Item> for Registered<O> {
+    fn host_slice(&self, _: Token) -> &[O::Item] {
+        self
+    }
+}
+
+impl<O: StableMemory<Access = Exclusive>> HostMut<O::Item> for Registered<O> {
+    fn host_slice_mut(&mut self, _: Token) -> &mut [O::Item] {
+        self
+    }
+}
+
+impl<O: StableMemory<Item: Send> + Send + 'static> HostSource<O::Item> for Registered<O> {}
+
+impl<O> HostDestination<O::Item> for Registered<O> where
+    O: StableMemory<Item: Send, Access = Exclusive> + Send + 'static
+{
+}
+
+impl<T> Cargo for Arc<PinnedBuf<T>> {
+    fn cargo_bytes(&self, token: Token) -> usize {
+        (**self).cargo_bytes(token)
+    }
+
+    fn park(&mut self, token: Token) -> Option<PoolId> {
+        match Arc::get_mut(self) {
+            Some(buffer) => buffer.park(token),
+            None => self.pool(),
+        }
+    }
+}
+
+impl<O: StableMemory> Cargo for Arc<Registered<O>> {
+    fn cargo_bytes(&self, token: Token) -> usize {
+        (**self).cargo_bytes(token)
+    }
+}
+
+impl<T, B: Host<T>> Host<T> for Arc<B>
+where
+    Self: Cargo,
+{
+    fn host_slice(&self, token: Token) -> &[T] {
+        (**self).host_slice(token)
+    }
+}
+
+impl<T, B: HostSource<T> + Sync> HostSource<T> for Arc<B> where Self: Cargo {}
+
+impl Cargo for () {
+    fn cargo_bytes(&self, _: Token) -> usize {
+        0
+    }
+}
+
+impl<B: Cargo> Cargo for Vec<B> {
+    fn cargo_bytes(&self, token: Token) -> usize {
+        self.iter().fold(0, |sum, buffer| {
+            sum.saturating_add(buffer.cargo_bytes(token))
+        })
+    }
+
+    fn park(&mut self, token: Token) -> Option<PoolId> {
+        let pools = self.iter_mut().map(|buffer| buffer.park(token));
+        pools
+            .reduce(|one, other| one.filter(|_| one == other))
+            .flatten()
+    }
+}
+
+macro_rules! bind_by_view {
+    ($($memory:ty: |$this:ident| $view:expr;)*) => {$(
+        impl<T> Bind<T> for $memory {
+            fn elements(&self) -> usize {
+                let $this = self;
+                $view.len()
+            }
+
+            fn bind<'a>(self, submission: &mut Submission<'a>) -> Result<usize>
+            where
+                Self: 'a,
+            {
+                let $this = &self;
+                submission.view($view)
+            }
+        }
+    )*};
+}
+
+bind_by_view! {
+    DeviceView<T>: |view| view;
+    &DeviceView<T>: |view| view;
+    &DeviceBuf<T>: |buffer| buffer;
+    AssumeValid<T>: |valid| valid.view();
+    &AssumeValid<T>: |valid| valid.view();
+}
+
+impl<T> DeviceDestination<T> for DeviceView<T> {}
+impl<T> DeviceDestination<T> for &DeviceView<T> {}
+impl<T> DeviceDestination<T> for &DeviceBuf<T> {}
+
+impl<T: Pod> DeviceSource<T> for DeviceView<T> {}
+impl<T: Pod> DeviceSource<T> for &DeviceView<T> {}
+impl<T: Pod> DeviceSource<T> for &DeviceBuf<T> {}
+impl<T> DeviceSource<T> for AssumeValid<T> {}
+impl<T> DeviceSource<T> for &AssumeValid<T> {}

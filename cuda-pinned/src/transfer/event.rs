@@ -1,0 +1,314 @@
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use crate::device::{Cuda, Device, Reader};
+use crate::error::{Error, ErrorKind, Result};
+use crate::os::backoff::Backoff;
+use crate::runtime::{ATTEMPTS, EventOptions, RawEvent, RawStream};
+use crate::sync::unpoisoned;
+
+/// How many events of a kind a device keeps for reuse.
+const SPARE_EVENTS: usize = 1024;
+
+/// What became of work on a stream.
+#[derive(Clone, Debug)]
+pub(crate) enum Outcome {
+    Passed,
+    /// The context is lost. The work may be half done, and will touch nothing more.
+    Dead(Error),
+    /// The driver would not say. The memory must be taken to be in use for good.
+    Unknown(Error),
+}
+
+impl Outcome {
+    pub fn of(waited: Result<()>) -> Self {
+        match waited {
+            Ok(()) => Self::Passed,
+            Err(error) if error.ends_all_work() => Self::Dead(error),
+            Err(error) => Self::Unknown(error),
+        }
+    }
+
+    /// Whether the GPU is known to have let go of the memory.
+    pub fn is_settled(&self) -> bool {
+        !matches!(self, Self::Unknown(_))
+    }
+
+    pub fn into_result(self) -> Result<()> {
+        match self {
+            Self::Passed => Ok(()),
+            Self::Dead(error) | Self::Unknown(error) => Err(error),
+        }
+    }
+}
+
+/// A point in a stream, from [`Stream::record`](crate::Stream::record). Clones share it.
+///
+/// An event is recorded once, when it is made, so it cannot be mistaken for finished work before
+/// that. It can be awaited.
+///
+/// ```
+/// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
+/// # let stream = cuda_pinned::Stream::new(&gpu)?;
+/// let start = stream.record()?;
+/// // Enqueue work here.
+/// let took = stream.record()?.elapsed_since(&start)?;
+/// # Ok::<(), cuda_pinned::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Event(Option<Arc<Marker>>);
+
+struct Marker {
+    device: Device,
+    raw: RawEvent,
+    options: EventOptions,
+    /// The stream's id, and the event's number in it.
+    place: (u64, u64),
+    outcome: OnceLock<Outcome>,
+}
+
+impl Event {
+    /// Stands behind no work, and so has passed.
+    pub(crate) const NONE: Self = Self(None);
+
+    /// Takes a spare event or a new one, and has `record` put it in a stream.
+    pub(super) fn record(
+        cuda: &Cuda<'_>,
+        options: EventOptions,
+        record: impl FnOnce(RawEvent) -> Result<(u64, u64)>,
+    ) -> Result<Self> {
+        let device = cuda.device();
+        let spare = unpoisoned(device.spare_events(options).lock()).pop();
+        let create = || cuda.call("cudaEventCreateWithFlags", |rt| rt.event_create(options));
+        let raw = spare.map_or_else(create, Ok)?;
+        let place = record(raw).inspect_err(|_| recycle(device, raw, options))?;
+        let marker = Marker {
+            device: device.clone(),
+            raw,
+            options,
+            place,
+            outcome: OnceLock::new(),
+        };
+        Ok(Self(Some(Arc::new(marker))))
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once, with success or with an error.
+    pub fn is_done(&self) -> bool {
+        self.poll().is_some()
+    }
+
+    /// Waits until the stream has passed this point.
+    ///
+    /// # Errors
+    /// If the GPU faulted.
+    pub fn wait(&self) -> Result<()> {
+        self.settle().into_result()
+    }
+
+    /// Waits for at most `timeout`, mostly asleep, and returns [`is_done`](Self::is_done).
+    #[must_use]
+    pub fn wait_timeout(&self, timeout: Duration) -> bool {
+        let (start, mut backoff) = (Instant::now(), Backoff::new());
+        while !self.is_done() {
+            if start.elapsed() >= timeout {
+                return false;
+            }
+            backoff.wait();
+        }
+        true
+    }
+
+    /// Waits for both events, and gives the GPU's time from `start` to this one: zero if this one
+    /// came earlier.
+    ///
+    /// # Errors
+    /// [`ErrorKind::InvalidArgument`] for the event of a transfer, which keeps no time, and
+    /// [`ErrorKind::WrongDevice`] for events of two devices.
+    pub fn elapsed_since(&self, start: &Event) -> Result<Duration> {
+        let (from, to) = (start.timed()?, self.timed()?);
+        to.device.require_own("the start event", &from.device)?;
+        start.wait()?;
+        self.wait()?;
+        // SAFETY: each marker keeps its event live.
+        let millis = to
+            .device
+            .enter()?
+            .call("cudaEventElapsedTime", |rt| unsafe {
+                rt.event_elapsed(from.raw, to.raw)
+            })?;
+        Ok(Duration::try_from_secs_f64(f64::from(millis) / 1e3).unwrap_or_default())
+    }
+
+    fn timed(&self) -> Result<&Marker> {
+        self.0
+            .as_deref()
+            .filter(|marker| marker.options.timed)
+            .ok_or_else(|| {
+                let message = "the event keeps no time; get one from `Stream::record`";
+                Error::new(ErrorKind::InvalidArgument, message)
+            })
+    }
+
+    pub(crate) fn device(&self) -> Option<&Device> {
+        self.0.as_ref().map(|marker| &marker.device)
+    }
+
+    pub(super) fn place(&self) -> (u64, u64) {
+        self.0.as_ref().map_or((0, 0), |marker| marker.place)
+    }
+
+    /// `None` while the stream has not come this far.
+    pub(crate) fn poll(&self) -> Option<Outcome> {
+        self.0
+            .as_ref()
+            .map_or(Some(Outcome::Passed), |marker| marker.poll())
+    }
+
+    /// Waits for an outcome.
+    pub(crate) fn settle(&self) -> Outcome {
+        self.0
+            .as_ref()
+            .map_or(Outcome::Passed, |marker| marker.settle())
+    }
+
+    /// Makes `stream` wait for this event.
+    ///
+    /// # Safety
+    /// `stream` is live, not capturing, and in the context of `cuda`.
+    pub(crate) unsafe fn order_before(&self, cuda: &Cuda<'_>, stream: RawStream) -> Result<()> {
+        let Some(marker) = &self.0 else { return Ok(()) };
+        if !Arc::ptr_eq(marker.device.driver(), cuda.device().driver()) {
+            return cuda.device().require_own("the event", &marker.device);
+        }
+        if let Some(outcome) = marker.outcome.get() {
+            return outcome.clone().into_result();
+        }
+        // SAFETY: the marker keeps its event live, and the caller the stream.
+        cuda.call("cudaStreamWaitEvent", |rt| unsafe {
+            rt.stream_wait_event(stream, marker.raw)
+        })
+    }
+
+    pub(super) fn as_reader(&self) -> Option<Arc<dyn Reader>> {
+        Some(Arc::clone(self.0.as_ref()?) as Arc<dyn Reader>)
+    }
+}
+
+impl Marker {
+    fn known(&self) -> Option<Outcome> {
+        match self.outcome.get() {
+            Some(outcome) => Some(outcome.clone()),
+            None => self.device.refuse_if_forked().err().map(Outcome::Dead),
+        }
+    }
+
+    fn conclude(&self, outcome: Outcome) -> Outcome {
+        self.outcome.get_or_init(|| outcome).clone()
+    }
+
+    fn poll(&self) -> Option<Outcome> {
+        if let Some(outcome) = self.known() {
+            return Some(outcome);
+        }
+        let mut attempts = 0;
+        loop {
+            attempts += 1;
+            let passed = self.device.enter().and_then(|cuda| {
+                // SAFETY: `self` keeps its event live.
+                cuda.call("cudaEventQuery", |rt| unsafe { rt.event_query(self.raw) })
+            });
+            if matches!(passed, Ok(false)) {
+                return None;
+            }
+            let outcome = Outcome::of(passed.map(drop));
+            if outcome.is_settled() || attempts == ATTEMPTS {
+                return Some(self.conclude(outcome));
+            }
+        }
+    }
+
+    fn settle(&self) -> Outcome {
+        if let Some(outcome) = self.known() {
+            return outcome;
+        }
+        let outcome = Outcome::of(self.device.enter().and_then(|cuda| {
+            // SAFETY: `self` keeps its event live.
+            cuda.call("cudaEventSynchronize", |rt| unsafe {
+                rt.event_synchronize(self.raw)
+            })
+        }));
+        if outcome.is_settled() {
+            return self.conclude(outcome);
+        }
+        let mut backoff = Backoff::new();
+        loop {
+            match self.poll() {
+                Some(outcome) => return outcome,
+                None => backoff.wait(),
+            }
+        }
+    }
+}
+
+impl Reader for Marker {
+    fn has_finished(&self) -> bool {
+        self.poll().is_some_and(|outcome| outcome.is_settled())
+    }
+
+    fn wait_until_finished(&self) -> Result<()> {
+        match self.settle() {
+            Outcome::Unknown(error) => Err(error),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Drop for Marker {
+    fn drop(&mut self) {
+        recycle(&self.device, self.raw, self.options);
+    }
+}
+
+/// A pending event can be recorded again: waits that were enqueued keep the old record.
+fn recycle(device: &Device, raw: RawEvent, options: EventOptions) {
+    if device.has_forked() {
+        return;
+    }
+    let mut spare = unpoisoned(device.spare_events(options).lock());
+    if spare.len() < SPARE_EVENTS {
+        return spare.push(raw);
+    }
+    drop(spare);
+    destroy(device, raw);
+}
+
+/// A failure loses a handle and no memory. It is not reported, as a lock may be held here.
+fn destroy(device: &Device, raw: RawEvent) {
+    if let Ok(cuda) = device.enter() {
+        // SAFETY: no marker has the event, and it has left the spares.
+        _ = cuda.call("cudaEventDestroy", |rt| unsafe { rt.event_destroy(raw) });
+    }
+}
+
+pub(super) fn destroy_spare_events(device: &Device) {
+    for (timed, sleeps) in [(false, false), (false, true), (true, false), (true, true)] {
+        let spare = device.spare_events(EventOptions { timed, sleeps });
+        let spare = std::mem::take(&mut *unpoisoned(spare.lock()));
+        spare.into_iter().for_each(|raw| destroy(device, raw));
+    }
+}
+
+impl AsRef<Event> for Event {
+    fn as_ref(&self) -> &Event {
+        self
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Event")
+            .field("device", &self.device())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,290 @@
+//! Transfers that own their host memory.
+
+use std::marker::PhantomData;
+use std::ops::RangeBounds;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+use std::{fmt, mem, ptr};
+
+use super::parking::Watch;
+use super::sealed::{Cargo, Token};
+use super::submission::{InFlight, Kept, Stopped};
+use super::{
+    DeviceDestination, DeviceSource, Event, HostDestination, HostSource, Outcome, Stream,
+    Submission,
+};
+use crate::error::{Failed, Result};
+use crate::memory::{PoolId, within};
+use crate::runtime::Direction;
+
+/// Marks a [`Transfer`] whose buffer the GPU may be writing, and which so shows nothing of it.
+#[derive(Debug)]
+pub enum Opaque {}
+
+/// Marks a [`Transfer`] whose buffer the GPU only reads.
+#[derive(Debug)]
+pub enum Readable {}
+
+/// A [`Transfer`] whose [`source`](Transfer::source) can be read meanwhile.
+pub type Upload<B> = Transfer<B, Readable>;
+
+/// Work in flight that owns its buffer `B`, and gives it back from [`wait`](Self::wait) or
+/// `.await`, under any executor.
+///
+/// Dropping it neither blocks nor cancels the work: its memory, host and device, is parked until
+/// the stream has passed, and then released. Forgetting it leaks that memory.
+#[must_use = "dropping a transfer gives up its buffer"]
+pub struct Transfer<B: Send + 'static, A = Opaque> {
+    event: Event,
+    /// `None` once it has been given back.
+    buffer: Option<B>,
+    bytes: usize,
+    park: fn(&mut B, Token) -> Option<PoolId>,
+    kept: Kept,
+    watch: Watch,
+    access: PhantomData<fn() -> A>,
+}
+
+impl<B: Send + 'static, A> Transfer<B, A> {
+    /// Has `enqueue` start work on `buffer`, which stays out of reach until that work has ended.
+    /// The memory that the work uses must stay where it is when `buffer` is moved.
+    pub(crate) fn start<'a>(
+        stream: &'a Stream,
+        mut buffer: B,
+        enqueue: impl FnOnce(&mut Submission<'a>, &mut B) -> Result<()>,
+    ) -> Result<Self, Failed<B>>
+    where
+        B: Cargo,
+    {
+        // Declared after `buffer`, so a panic waits for the stream before it drops the buffer.
+        let mut submission = Submission::new(stream);
+        let enqueued = enqueue(&mut submission, &mut buffer);
+        match submission.finish(enqueued) {
+            Ok(in_flight) => Ok(Self::new(in_flight, buffer)),
+            Err(Stopped {
+                error,
+                settled: true,
+            }) => Err(Failed::returning(error, buffer)),
+            Err(Stopped {
+                error,
+                settled: false,
+            }) => {
+                stream.device().count_leak(buffer.cargo_bytes(Token(())));
+                mem::forget(buffer);
+                Err(Failed::leaked(error))
+            }
+        }
+    }
+
+    fn new(InFlight { event, kept }: InFlight, buffer: B) -> Self
+    where
+        B: Cargo,
+    {
+        let bytes = buffer.cargo_bytes(Token(()));
+        let (buffer, watch) = (Some(buffer), Watch::default());
+        Self {
+            event,
+            buffer,
+            bytes,
+            park: B::park,
+            kept,
+            watch,
+            access: PhantomData,
+        }
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once, with success or with an error.
+    pub fn is_done(&self) -> bool {
+        self.event.is_done()
+    }
+
+    /// Waits for at most `timeout`, mostly asleep, and returns [`is_done`](Self::is_done). The
+    /// transfer goes on either way.
+    #[must_use]
+    pub fn wait_timeout(&self, timeout: Duration) -> bool {
+        self.event.wait_timeout(timeout)
+    }
+
+    /// Waits for the work to end, and gives the buffer back.
+    ///
+    /// # Errors
+    /// If the GPU faulted, the buffer comes back with the error, and a destination may be half
+    /// written. If the driver cannot say whether the work has ended, the buffer is leaked.
+    ///
+    /// # Panics
+    /// If the transfer was polled to its end already.
+    pub fn wait(mut self) -> Result<B, Failed<B>> {
+        let outcome = self.event.settle();
+        self.conclude(outcome)
+    }
+
+    fn conclude(&mut self, outcome: Outcome) -> Result<B, Failed<B>> {
+        let buffer = self
+            .buffer
+            .take()
+            .expect("the transfer has given its buffer back already");
+        match outcome {
+            Outcome::Passed => Ok(buffer),
+            Outcome::Dead(error) => Err(Failed::returning(error, buffer)),
+            Outcome::Unknown(error) => {
+                if let Some(device) = self.event.device() {
+                    device.count_leak(self.bytes.saturating_add(self.kept.bytes));
+                }
+                mem::forget((buffer, mem::take(&mut self.kept)));
+                Err(Failed::leaked(error))
+            }
+        }
+    }
+}
+
+impl<B: Send + 'static> Upload<B> {
+    /// The buffer that is being uploaded.
+    ///
+    /// # Panics
+    /// If the transfer was polled to its end already.
+    pub fn source(&self) -> &B {
+        self.buffer
+            .as_ref()
+            .expect("the transfer has given its buffer back already")
+    }
+}
+
+// The work uses memory that the buffer points to, not the buffer itself.
+impl<B: Send + 'static, A> Unpin for Transfer<B, A> {}
+
+impl<B: Send + 'static, A> Future for Transfer<B, A> {
+    type Output = Result<B, Failed<B>>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.get_mut();
+        let Some(outcome) = this.event.poll() else {
+            this.watch.arm(&this.event, context.waker());
+            return Poll::Pending;
+        };
+        let result = this.conclude(outcome);
+        let kept = mem::take(&mut this.kept);
+        if kept.holds_a_last_owner() {
+            // Freeing device memory waits for running kernels, which an executor must not.
+            this.event.drop_elsewhere(kept);
+        }
+        Poll::Ready(result)
+    }
+}
+
+impl<B: Send + 'static, A> Drop for Transfer<B, A> {
+    fn drop(&mut self) {
+        if let Some(mut buffer) = self.buffer.take() {
+            let pool = (self.park)(&mut buffer, Token(()));
+            // Apart, so that a pool can take its block back without freeing device memory.
+            self.event.park(buffer, self.bytes, pool);
+            InFlight {
+                event: self.event.clone(),
+                kept: mem::take(&mut self.kept),
+            }
+            .detach();
+        }
+        // Last, since it runs a waker's destructor, which may panic.
+        self.watch.disarm(&self.event);
+    }
+}
+
+/// The point in the stream at which the transfer ends.
+impl<B: Send + 'static, A> AsRef<Event> for Transfer<B, A> {
+    fn as_ref(&self) -> &Event {
+        &self.event
+    }
+}
+
+impl<B: Send + 'static, A> fmt::Debug for Transfer<B, A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transfer")
+            .field("bytes", &self.bytes)
+            .finish_non_exhaustive()
+    }
+}
+
+impl IntoFuture for Event {
+    type Output = Result<(), Failed<()>>;
+    type IntoFuture = Transfer<()>;
+
+    fn into_future(self) -> Transfer<()> {
+        Transfer::new(
+            InFlight {
+                event: self,
+                kept: Kept::default(),
+            },
+            (),
+        )
+    }
+}
+
+impl Stream {
+    /// Starts copying `source` to the device. It takes the buffer until the copy has ended.
+    ///
+    /// # Errors
+    /// [`LengthMismatch`](crate::ErrorKind::LengthMismatch),
+    /// [`WrongDevice`](crate::ErrorKind::WrongDevice) and
+    /// [`Capturing`](crate::ErrorKind::Capturing) enqueue nothing. If CUDA itself fails, the call
+    /// waits for the stream. The buffer comes back.
+    pub fn upload<T: Copy, B: HostSource<T>>(
+        &self,
+        source: B,
+        destination: impl DeviceDestination<T>,
+    ) -> Result<Upload<B>, Failed<B>> {
+        self.upload_range(source, .., destination)
+    }
+
+    /// As [`upload`](Self::upload), for a range of `source`. The whole buffer comes back.
+    ///
+    /// # Errors
+    /// As [`upload`](Self::upload), and [`OutOfBounds`](crate::ErrorKind::OutOfBounds).
+    pub fn upload_range<T: Copy, B: HostSource<T>>(
+        &self,
+        source: B,
+        range: impl RangeBounds<usize>,
+        destination: impl DeviceDestination<T>,
+    ) -> Result<Upload<B>, Failed<B>> {
+        Transfer::start(self, source, |submission, source| {
+            let all = source.host_slice(Token(()));
+            let part = &all[within(range, all.len())?];
+            // SAFETY: the transfer owns the source until the work ends, and only shares it.
+            unsafe { submission.copy_slice(Direction::Up, part, destination) }
+        })
+    }
+
+    /// Starts copying from the device into `destination`. It takes the buffer until the copy has
+    /// ended.
+    ///
+    /// # Errors
+    /// As [`upload`](Self::upload), and [`ReadOnly`](crate::ErrorKind::ReadOnly).
+    pub fn download<T: Copy, B: HostDestination<T>>(
+        &self,
+        source: impl DeviceSource<T>,
+        destination: B,
+    ) -> Result<Transfer<B>, Failed<B>> {
+        self.download_range(source, destination, ..)
+    }
+
+    /// As [`download`](Self::download), into a range of `destination`. The whole buffer comes
+    /// back.
+    ///
+    /// # Errors
+    /// As [`download`](Self::download), and [`OutOfBounds`](crate::ErrorKind::OutOfBounds).
+    pub fn download_range<T: Copy, B: HostDestination<T>>(
+        &self,
+        source: impl DeviceSource<T>,
+        destination: B,
+        range: impl RangeBounds<usize>,
+    ) -> Result<Transfer<B>, Failed<B>> {
+        Transfer::start(self, destination, |submission, destination| {
+            let all = destination.host_slice_mut(Token(()));
+            let range = within(range, all.len())?;
+            // SAFETY: the transfer owns the destination until the work ends, and shows none of
+            // it. A `DeviceSource` holds valid elements.
+            unsafe {
+                submission.copy_slice(Direction::Down, ptr::from_mut(&mut all[range]), source)
+            }
+        })
+    }
+}

@@ -1,0 +1,142 @@
+//! Hands events, wakers and memory in flight to the driver's [`Completion`].
+#![forbid(unsafe_code)]
+
+use std::mem;
+use std::sync::Arc;
+use std::task::Waker;
+
+use super::completion::{Completion, Fence, Load, Waiter};
+use super::event::destroy_spare_events;
+use super::submission::InFlight;
+use super::{Event, Outcome};
+use crate::device::{Device, Driver};
+use crate::memory::PoolId;
+
+fn completion(driver: &Driver) -> Arc<Completion<Event>> {
+    driver.extensions.get()
+}
+
+impl Fence for Event {
+    fn place(&self) -> (u64, u64) {
+        Event::place(self)
+    }
+
+    fn has_passed(&self) -> Option<bool> {
+        self.poll()
+            .map(|outcome| matches!(outcome, Outcome::Passed))
+    }
+
+    fn may_spawn(&self) -> bool {
+        self.device()
+            .is_some_and(|device| device.runtime().before_os_call("pthread_create").is_ok())
+    }
+}
+
+/// Drops its value if the GPU is known to have let go of it, and otherwise leaks and reports it.
+struct Parked<T> {
+    event: Event,
+    value: Option<T>,
+    bytes: usize,
+}
+
+impl<T> Drop for Parked<T> {
+    fn drop(&mut self) {
+        if let (Outcome::Unknown(error), Some(device)) = (self.event.settle(), self.event.device())
+        {
+            mem::forget(self.value.take());
+            device.report(self.bytes, &error.with_bytes(self.bytes));
+        }
+    }
+}
+
+impl Event {
+    /// Drops `value`, which holds `bytes`, once this event has passed. It never blocks.
+    pub(crate) fn park<T: Send + 'static>(&self, value: T, bytes: usize, pool: Option<PoolId>) {
+        let Some(device) = self.device() else { return };
+        if device.has_forked() {
+            device.count_leak(bytes);
+            return mem::forget(value);
+        }
+        let value = Box::new(Parked {
+            event: self.clone(),
+            value: Some(value),
+            bytes,
+        });
+        completion(device.driver()).release_at(self, Load { pool, value });
+    }
+
+    /// Has another thread drop `value`, which no work uses.
+    pub(super) fn drop_elsewhere(&self, value: impl Send + 'static) {
+        if let Some(device) = self.device().filter(|device| !device.has_forked()) {
+            completion(device.driver()).release_soon(self, Box::new(value));
+        }
+    }
+}
+
+impl InFlight {
+    /// Lets the work run on unwatched. The caller has seen to its host memory.
+    pub fn detach(self) {
+        if !self.kept.is_empty() {
+            let bytes = self.kept.bytes;
+            self.event.park(self.kept, bytes, None);
+        }
+    }
+}
+
+/// A task's wait for one event.
+#[derive(Default)]
+pub(super) struct Watch(Option<Arc<Waiter>>);
+
+impl Watch {
+    /// Sees to it that `waker` is woken once `event`, which was just pending, no longer is.
+    pub fn arm(&mut self, event: &Event, waker: &Waker) {
+        if self
+            .0
+            .as_ref()
+            .is_some_and(|waiter| waiter.set_waker(Some(waker.clone())))
+        {
+            return;
+        }
+        let device = event.device();
+        self.0 =
+            device.and_then(|device| completion(device.driver()).wake_at(event, waker.clone()));
+        if self.0.is_none() {
+            waker.wake_by_ref();
+        }
+    }
+
+    /// Lets go of the task, which may be long gone by the time that the stream passes.
+    pub fn disarm(&mut self, event: &Event) {
+        match self.0.take() {
+            Some(waiter) if event.device().is_some_and(Device::has_forked) => mem::forget(waiter),
+            Some(waiter) => _ = waiter.set_waker(None),
+            None => {}
+        }
+    }
+}
+
+/// Drops all the parked memory whose stream has passed, and the events kept for reuse.
+pub(crate) fn reclaim(driver: &Arc<Driver>) {
+    if !driver.has_forked() {
+        completion(driver).reclaim(None);
+        driver.opened().iter().for_each(destroy_spare_events);
+    }
+}
+
+/// Returns to a pool its parked blocks whose stream has passed. It releases nothing else, so it
+/// does not stall. The pool must not hold its lock.
+pub(crate) fn reclaim_for_pool(device: &Device, pool: PoolId) {
+    if !device.has_forked() {
+        completion(device.driver()).reclaim(Some(pool));
+    }
+}
+
+impl Device {
+    /// Releases now, on this thread, the memory of dropped transfers whose stream has passed.
+    ///
+    /// A background thread does the same within about a millisecond, so this is for code that
+    /// must know it is done. It does not wait for transfers that are still in flight.
+    pub fn reclaim(&self) {
+        reclaim(self.driver());
+    }
+}

@@ -1,0 +1,161 @@
+//! Transfers that borrow their host memory.
+
+use std::marker::PhantomData;
+use std::mem::{self, ManuallyDrop};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Mutex;
+use std::{fmt, ptr};
+
+use super::submission::{InFlight, Kept, Stopped};
+use super::{DeviceDestination, DeviceSource, Event, Outcome, Stream, Submission};
+use crate::error::Result;
+use crate::runtime::Direction;
+use crate::sync::unpoisoned;
+
+/// Enqueues work on borrowed memory, inside [`Stream::scope`].
+///
+/// It takes any slice, so a part of a buffer works as the whole does. Pinned memory is copied
+/// asynchronously and at the speed of the link. Ordinary memory gives the same result, at the
+/// driver's much lower speed and perhaps before the call returns.
+pub struct Scope<'scope, 'env: 'scope> {
+    stream: &'env Stream,
+    /// The latest event, and all that the work before it keeps alive.
+    work: Mutex<InFlight>,
+    /// Owners that were lent by value. Emptied by `wait`, while what they borrow is still there.
+    held: Mutex<ManuallyDrop<Vec<Box<dyn Send + 'scope>>>>,
+    /// Invariant, so that a borrow cannot shrink to less than the whole scope:
+    ///
+    /// ```compile_fail,E0597
+    /// # fn f(stream: &cuda_pinned::Stream, dev: &cuda_pinned::DeviceBuf<u8>) {
+    /// stream.scope(|s| {
+    ///     let local = [0u8; 4];
+    ///     s.upload(&local, dev)
+    /// });
+    /// # }
+    /// ```
+    scope: PhantomData<&'scope mut &'scope ()>,
+    env: PhantomData<&'env mut &'env ()>,
+}
+
+impl Stream {
+    /// Runs `work`, which can enqueue copies of borrowed memory, and waits for those on every way
+    /// out: a result, an error or a panic.
+    ///
+    /// ```
+    /// use cuda_pinned::{DeviceBuf, PinnedBuf, Stream};
+    /// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
+    /// let (stream, dev) = (Stream::new(&gpu)?, DeviceBuf::zeroed(&gpu, 2)?);
+    /// let mut host = PinnedBuf::from_slice(&gpu, &[1, 2, 0, 0])?;
+    /// let (front, back) = host.split_at_mut(2);
+    /// stream.scope(|s| {
+    ///     s.upload(front, &dev)?;
+    ///     s.download(&dev, back)
+    /// })?;
+    /// assert_eq!(host[..], [1, 2, 1, 2]);
+    /// # Ok::<(), cuda_pinned::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// The error of `work`, or else that of the GPU if it faulted.
+    ///
+    /// # Aborts
+    /// If a live context will not say whether the work has ended, since a borrow cannot be leaked.
+    pub fn scope<'env, R>(
+        &'env self,
+        work: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
+    ) -> Result<R> {
+        let nothing = InFlight {
+            event: Event::NONE,
+            kept: Kept::default(),
+        };
+        let scope = Scope {
+            stream: self,
+            work: Mutex::new(nothing),
+            held: Mutex::default(),
+            scope: PhantomData,
+            env: PhantomData,
+        };
+        let result = catch_unwind(AssertUnwindSafe(|| work(&scope)));
+        let waited = scope.wait();
+        let value = result.unwrap_or_else(|panic| resume_unwind(panic))?;
+        waited.map(|()| value)
+    }
+}
+
+impl<'scope> Scope<'scope, '_> {
+    /// Enqueues a copy of `source` to the device.
+    ///
+    /// # Errors
+    /// As [`Stream::upload`].
+    pub fn upload<T: Copy>(
+        &'scope self,
+        source: &'scope [T],
+        destination: impl DeviceDestination<T>,
+    ) -> Result<()> {
+        // SAFETY: the source is borrowed for the whole scope, which waits for the copy.
+        self.submit(|submission| unsafe {
+            submission.copy_slice(Direction::Up, source, destination)
+        })
+    }
+
+    /// Enqueues a copy from the device into `destination`.
+    ///
+    /// # Errors
+    /// As [`Stream::download`].
+    pub fn download<T: Copy>(
+        &'scope self,
+        source: impl DeviceSource<T>,
+        destination: &'scope mut [T],
+    ) -> Result<()> {
+        // SAFETY: the destination is borrowed exclusively for the whole scope, which waits for the
+        // copy. A `DeviceSource` holds valid elements.
+        self.submit(|submission| unsafe {
+            submission.copy_slice(Direction::Down, ptr::from_mut(destination), source)
+        })
+    }
+
+    /// Has `enqueue` start work on memory that is borrowed for `'scope`.
+    pub(crate) fn submit<'a>(
+        &'a self,
+        enqueue: impl FnOnce(&mut Submission<'a>) -> Result<()>,
+    ) -> Result<()> {
+        let mut submission = Submission::new(self.stream);
+        let enqueued = enqueue(&mut submission);
+        let InFlight { event, kept } = submission.finish(enqueued).map_err(Stopped::or_abort)?;
+        let mut work = unpoisoned(self.work.lock());
+        work.kept.append(kept);
+        // Several threads may enqueue, and get here in any order.
+        if event.place().1 > work.event.place().1 {
+            work.event = event;
+        }
+        Ok(())
+    }
+
+    /// Keeps `owner` until the work has ended.
+    pub(super) fn hold(&self, owner: impl Send + 'scope) {
+        unpoisoned(self.held.lock()).push(Box::new(owner));
+    }
+
+    fn wait(&self) -> Result<()> {
+        let event = unpoisoned(self.work.lock()).event.clone();
+        let outcome = match event.settle() {
+            Outcome::Unknown(_) => self.stream.drain(),
+            settled => settled,
+        };
+        let settled = outcome.is_settled();
+        let result = outcome
+            .into_result()
+            .map_err(|error| Stopped { error, settled }.or_abort());
+        let held = mem::take(&mut **unpoisoned(self.held.lock()));
+        drop(held);
+        result
+    }
+}
+
+impl fmt::Debug for Scope<'_, '_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Scope")
+            .field("stream", self.stream)
+            .finish_non_exhaustive()
+    }
+}

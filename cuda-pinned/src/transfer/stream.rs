@@ -1,0 +1,263 @@
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::{fmt, mem, ptr};
+
+use super::{Event, Outcome};
+use crate::device::{Cuda, Device};
+use crate::error::{Error, ErrorKind, Failed, Result};
+use crate::runtime::{ATTEMPTS, EventOptions, RawStream};
+use crate::sync::unpoisoned;
+
+/// How a thread waits for the GPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum WaitMode {
+    /// As the context is set up, which by default spins: the lowest latency, and a busy CPU.
+    #[default]
+    Spin,
+    /// Sleeps until the driver wakes it.
+    Sleep,
+}
+
+/// A queue of GPU work, ours or another library's. Clones share the queue.
+///
+/// ```
+/// use cuda_pinned::{DeviceBuf, PinnedBuf, Stream};
+/// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
+/// let (stream, dev) = (Stream::new(&gpu)?, DeviceBuf::zeroed(&gpu, 3)?);
+/// let upload = stream.upload(PinnedBuf::from_slice(&gpu, &[1, 2, 3])?, &dev)?;
+/// let download = stream.download(&dev, cuda_pinned::alloc(&gpu, 3)?)?;
+/// assert_eq!(download.wait()?[..], upload.wait()?[..]);
+/// # Ok::<(), cuda_pinned::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Stream {
+    queue: Arc<Queue>,
+    mode: WaitMode,
+}
+
+struct Queue {
+    device: Device,
+    raw: RawStream,
+    id: u64,
+    /// The number of events recorded. Held while recording, so that numbers follow stream order.
+    recorded: Mutex<u64>,
+    /// What keeps a wrapped stream alive, in a mutex that is never locked. `None` for our own.
+    owner: Option<Mutex<Box<dyn Send>>>,
+}
+
+impl Stream {
+    /// A new stream that does not wait for the default stream.
+    ///
+    /// # Errors
+    /// If CUDA cannot create it.
+    pub fn new(device: &Device) -> Result<Self> {
+        let raw = device
+            .enter()?
+            .call("cudaStreamCreateWithFlags", |rt| rt.stream_create())?;
+        Ok(Self::assemble(device, raw, None))
+    }
+
+    /// The device's legacy default stream, which is what most libraries mean by a null stream.
+    pub fn legacy(device: &Device) -> Self {
+        Self::assemble(device, RawStream::LEGACY, Some(Box::new(())))
+    }
+
+    /// Wraps another library's `cudaStream_t` or `CUstream`. `owner` is dropped after the last
+    /// clone.
+    ///
+    /// # Errors
+    /// [`ErrorKind::AmbiguousStream`] for the handles 0, 1 and 2; see [`legacy`](Self::legacy).
+    /// [`ErrorKind::Capturing`] while it captures a graph, and [`ErrorKind::WrongDevice`] if it is
+    /// not in this device's primary context. The owner comes back.
+    ///
+    /// # Safety
+    /// `handle` stays a live stream for as long as `owner` lives, and for as long as any clone of
+    /// the result or any buffer allocated on it does. No thread begins a capture on it while a
+    /// call of this library is using it.
+    pub unsafe fn from_raw<O: Send + 'static>(
+        device: &Device,
+        handle: *mut c_void,
+        owner: O,
+    ) -> Result<Self, Failed<O>> {
+        let raw = RawStream(handle.expose_provenance());
+        // SAFETY: the caller says that the handle is live.
+        match unsafe { check_foreign(device, raw) } {
+            Ok(()) => Ok(Self::assemble(device, raw, Some(Box::new(owner)))),
+            Err(error) => Err(Failed::returning(error, owner)),
+        }
+    }
+
+    fn assemble(device: &Device, raw: RawStream, owner: Option<Box<dyn Send>>) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let queue = Queue {
+            device: device.clone(),
+            raw,
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            recorded: Mutex::new(0),
+            owner: owner.map(Mutex::new),
+        };
+        Self {
+            queue: Arc::new(queue),
+            mode: WaitMode::default(),
+        }
+    }
+
+    /// The same queue, with waits that go through this handle done in `mode`.
+    #[must_use]
+    pub fn with_wait_mode(self, mode: WaitMode) -> Self {
+        Self { mode, ..self }
+    }
+
+    /// The `cudaStream_t`, for other libraries to enqueue on. It lives as long as this stream.
+    pub fn as_raw(&self) -> *mut c_void {
+        ptr::with_exposed_provenance_mut(self.queue.raw.0)
+    }
+
+    /// The GPU that runs this stream.
+    pub fn device(&self) -> &Device {
+        &self.queue.device
+    }
+
+    /// Waits for all the work enqueued so far.
+    ///
+    /// # Errors
+    /// If the GPU faulted, or [`ErrorKind::Capturing`].
+    pub fn synchronize(&self) -> Result<()> {
+        let cuda = self.enter()?;
+        match self.mode {
+            WaitMode::Spin => self.synchronize_in(&cuda),
+            WaitMode::Sleep => self.mark(&cuda, false)?.wait(),
+        }
+    }
+
+    /// Records an event, with the time, behind the work enqueued so far.
+    ///
+    /// # Errors
+    /// If the GPU faulted, or [`ErrorKind::Capturing`].
+    pub fn record(&self) -> Result<Event> {
+        self.mark(&self.enter()?, true)
+    }
+
+    /// Makes later work on this stream wait for an [`Event`] or a [`Transfer`](crate::Transfer),
+    /// of any stream or device. The CPU does not wait.
+    ///
+    /// # Errors
+    /// If the GPU faulted, or [`ErrorKind::Capturing`].
+    pub fn wait_for(&self, event: impl AsRef<Event>) -> Result<()> {
+        // SAFETY: `self` keeps its handle live.
+        unsafe { event.as_ref().order_before(&self.enter()?, self.raw()) }
+    }
+
+    pub(crate) fn raw(&self) -> RawStream {
+        self.queue.raw
+    }
+
+    pub(crate) fn wait_mode(&self) -> WaitMode {
+        self.mode
+    }
+
+    /// Enters the context, and makes sure that work on this stream would really run.
+    pub(crate) fn enter(&self) -> Result<Cuda<'_>> {
+        let cuda = self.device().enter()?;
+        // SAFETY: `self` keeps its handle live.
+        unsafe { refuse_if_capturing(&cuda, self.raw()) }?;
+        Ok(cuda)
+    }
+
+    pub(super) fn synchronize_in(&self, cuda: &Cuda<'_>) -> Result<()> {
+        // SAFETY: `self` keeps its handle live.
+        cuda.call("cudaStreamSynchronize", |rt| unsafe {
+            rt.stream_synchronize(self.raw())
+        })
+    }
+
+    /// Records an event. `cuda` is from [`enter`](Self::enter).
+    pub(crate) fn mark(&self, cuda: &Cuda<'_>, timed: bool) -> Result<Event> {
+        let options = EventOptions {
+            timed,
+            sleeps: self.mode == WaitMode::Sleep,
+        };
+        Event::record(cuda, options, |event| {
+            let mut recorded = unpoisoned(self.queue.recorded.lock());
+            // SAFETY: `self` keeps its handle live, and `Event::record` the event's.
+            cuda.call("cudaEventRecord", |rt| unsafe {
+                rt.event_record(event, self.raw())
+            })?;
+            *recorded += 1;
+            Ok((self.queue.id, *recorded))
+        })
+    }
+
+    /// Waits out all the work, for when there is no event to go by.
+    pub(crate) fn drain(&self) -> Outcome {
+        let attempt = || Outcome::of(self.enter().and_then(|cuda| self.synchronize_in(&cuda)));
+        (1..ATTEMPTS).fold(
+            attempt(),
+            |last, _| if last.is_settled() { last } else { attempt() },
+        )
+    }
+}
+
+/// # Safety
+/// The handle is live.
+unsafe fn refuse_if_capturing(cuda: &Cuda<'_>, raw: RawStream) -> Result<()> {
+    // SAFETY: the caller says that the handle is live.
+    if cuda.call("cudaStreamIsCapturing", |rt| unsafe {
+        rt.stream_is_capturing(raw)
+    })? {
+        let message = "the stream is capturing a graph, which could run after the memory is gone; \
+                       end the capture or use another stream";
+        return Err(Error::new(ErrorKind::Capturing, message));
+    }
+    Ok(())
+}
+
+/// # Safety
+/// The handle is live, or one of the special values.
+unsafe fn check_foreign(device: &Device, raw: RawStream) -> Result<()> {
+    if raw.0 <= RawStream::PER_THREAD.0 {
+        let message = format!(
+            "the stream handle {} means different streams on different threads; \
+             use `Stream::legacy` or a stream that was created",
+            raw.0
+        );
+        return Err(Error::new(ErrorKind::AmbiguousStream, message));
+    }
+    let cuda = device.enter()?;
+    // SAFETY: it is no special value, so the caller says that it is live.
+    let context = unsafe {
+        refuse_if_capturing(&cuda, raw)?;
+        cuda.call("cuStreamGetCtx", |rt| rt.stream_context(raw))?
+    };
+    if context != device.context() {
+        let message = format!("the stream is not in the primary context of {device:?}");
+        return Err(Error::new(ErrorKind::WrongDevice, message));
+    }
+    Ok(())
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        if self.device.has_forked() {
+            mem::forget(self.owner.take());
+        } else if self.owner.is_none() {
+            let destroyed = self.device.enter().and_then(|cuda| {
+                // SAFETY: `Stream::new` created it, and this was its last handle.
+                cuda.call("cudaStreamDestroy", |rt| unsafe {
+                    rt.stream_destroy(self.raw)
+                })
+            });
+            if let Err(error) = destroyed {
+                self.device.report(0, &error);
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Stream({:#x} on {:?})", self.raw().0, self.device())
+    }
+}

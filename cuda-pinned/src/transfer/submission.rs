@@ -1,0 +1,409 @@
+//! The one way that work gets onto a stream.
+
+use std::mem;
+use std::sync::Arc;
+
+use super::sealed::Bind;
+use super::{Event, Outcome, Stream, WaitMode};
+use crate::device::{Cuda, Device, Region};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{DeviceView, Pinned};
+use crate::os;
+use crate::runtime::{ATTEMPTS, Direction, RawStream, Runtime, Status};
+
+/// What work in flight keeps alive besides its host buffer.
+#[derive(Default)]
+pub(crate) struct Kept {
+    owners: Vec<Arc<dyn Send + Sync>>,
+    /// What a leak of the owners would lose.
+    pub bytes: usize,
+}
+
+impl Kept {
+    pub fn add(&mut self, owner: Arc<dyn Send + Sync>, bytes: usize) {
+        if !self
+            .owners
+            .last()
+            .is_some_and(|last| Arc::ptr_eq(last, &owner))
+        {
+            self.owners.push(owner);
+            self.bytes = self.bytes.saturating_add(bytes);
+        }
+    }
+
+    pub fn append(&mut self, other: Kept) {
+        other
+            .owners
+            .into_iter()
+            .for_each(|owner| self.add(owner, 0));
+        self.bytes = self.bytes.saturating_add(other.bytes);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.owners.is_empty()
+    }
+
+    /// Whether dropping this would release something, as far as can be told without a lock.
+    pub fn holds_a_last_owner(&self) -> bool {
+        self.owners
+            .iter()
+            .any(|owner| Arc::strong_count(owner) == 1)
+    }
+}
+
+/// Device memory that another library lends for the call, and itself keeps alive afterwards.
+pub(crate) trait Guard {
+    /// Tells that library of the work, which ends at `done`. If this fails the work is waited for.
+    fn finish(self: Box<Self>, done: &Event) -> Result<()>;
+}
+
+/// Work on its way: whoever has this keeps the host memory until `event`.
+pub(crate) struct InFlight {
+    pub event: Event,
+    pub kept: Kept,
+}
+
+/// A submission that failed.
+pub(crate) struct Stopped {
+    pub error: Error,
+    /// Whether nothing is in flight. If not, the host memory must never be used again.
+    pub settled: bool,
+}
+
+impl Stopped {
+    /// For host memory that is borrowed, and so cannot be leaked.
+    pub fn or_abort(self) -> Error {
+        if !self.settled {
+            os::process::abort(
+                "work on borrowed memory cannot be shown to have ended",
+                &self.error,
+            );
+        }
+        self.error
+    }
+}
+
+/// Work that is being enqueued on one stream. It makes no CUDA call until there is work.
+///
+/// It ends in [`finish`](Self::finish) or [`complete`](Self::complete). Dropped instead, as by a
+/// panic, it waits for the stream, so host memory that outlives it is safe on every way out.
+pub struct Submission<'a> {
+    stream: &'a Stream,
+    cuda: Option<Cuda<'a>>,
+    kept: Kept,
+    /// Regions whose pins wait for us; see [`Region::readers`].
+    leases: Vec<Arc<Region>>,
+    guards: Vec<Box<dyn Guard + 'a>>,
+    /// Whether anything may be in flight.
+    started: bool,
+}
+
+impl<'a> Submission<'a> {
+    pub(crate) fn new(stream: &'a Stream) -> Self {
+        let (leases, guards) = (Vec::new(), Vec::new());
+        Self {
+            stream,
+            cuda: None,
+            kept: Kept::default(),
+            leases,
+            guards,
+            started: false,
+        }
+    }
+
+    pub(crate) fn stream(&self) -> &'a Stream {
+        self.stream
+    }
+
+    pub(crate) fn device(&self) -> &'a Device {
+        self.stream.device()
+    }
+
+    /// The entered context. The stream is not capturing.
+    pub(crate) fn cuda(&mut self) -> Result<&Cuda<'a>> {
+        match &mut self.cuda {
+            Some(cuda) => Ok(cuda),
+            empty => Ok(empty.insert(self.stream.enter()?)),
+        }
+    }
+
+    /// Leaves the context before a user's code runs. The next call enters and checks afresh.
+    pub(crate) fn step_out(&mut self) {
+        self.cuda = None;
+    }
+
+    /// Says that a user's code is about to enqueue work of its own.
+    pub(crate) fn hand_over(&mut self) -> Result<()> {
+        self.cuda()?;
+        self.started = true;
+        self.step_out();
+        // That code could drop a shared registration, which would wait for our lease.
+        self.leases.clear();
+        Ok(())
+    }
+
+    /// Keeps `owner` alive until the work has ended.
+    pub(crate) fn keep(&mut self, owner: Arc<dyn Send + Sync>, bytes: usize) {
+        self.kept.add(owner, bytes);
+    }
+
+    pub(crate) fn guard(&mut self, guard: impl Guard + 'a) {
+        self.guards.push(Box::new(guard));
+    }
+
+    /// Makes device memory safe to use in this work, and gives its address.
+    pub(crate) fn view<T>(&mut self, view: &DeviceView<T>) -> Result<usize> {
+        self.device()
+            .require_own("the device memory", view.device())?;
+        if let Some(backing) = view.memory.backing.as_ref().filter(|_| !view.is_empty()) {
+            let raw = self.stream.raw();
+            backing.order_before(self.cuda()?, raw)?;
+            self.keep(view.memory.clone(), view.memory.bytes);
+        }
+        Ok(view.device_address() as usize)
+    }
+
+    /// Declares host memory that the work uses, and gives the region of ours that it starts in.
+    /// It refuses to write read-only memory, and makes no CUDA call.
+    pub(crate) fn host(
+        &mut self,
+        address: usize,
+        direction: Direction,
+    ) -> Result<Option<Arc<Region>>> {
+        self.device().refuse_if_forked()?;
+        let Some(region) = self.device().driver().registry.find(address) else {
+            return Ok(None);
+        };
+        if region.read_only && direction == Direction::Down {
+            let message = "the destination is registered read-only; register it without that flag";
+            return Err(Error::new(ErrorKind::ReadOnly, message));
+        }
+        if region.readers.is_some() && !self.leases.last().is_some_and(|r| Arc::ptr_eq(r, &region))
+        {
+            self.leases.push(Arc::clone(&region));
+        }
+        Ok(Some(region))
+    }
+
+    /// As [`host`](Self::host), and gives the pin that `address` lies in, whoever made it.
+    pub(crate) fn pin_at(
+        &mut self,
+        address: usize,
+        direction: Direction,
+    ) -> Result<Option<Pinned>> {
+        let region = self.host(address, direction)?;
+        self.cuda()?.pin_at(address, region.as_deref())
+    }
+
+    /// As [`pin_at`](Self::pin_at), for a range that a kernel must reach. It is not empty.
+    pub(crate) fn require_pinned(
+        &mut self,
+        (address, bytes): (usize, usize),
+        direction: Direction,
+    ) -> Result<Pinned> {
+        self.pin_at(address, direction)?
+            .filter(|pin| pin.holds(address, bytes))
+            .ok_or_else(|| {
+                let device = self.device();
+                let message = format!(
+                    "{bytes} bytes at {address:#x} do not lie in one range that is pinned for \
+                 {device:?}; allocate or register them as portable"
+                );
+                Error::new(ErrorKind::NotPinned, message).with_bytes(bytes)
+            })
+    }
+
+    /// Makes a call that enqueues. Even a failed one may have left work in flight.
+    pub(crate) fn enqueue(
+        &mut self,
+        name: &'static str,
+        bytes: usize,
+        call: impl FnOnce(&dyn Runtime, RawStream) -> Status,
+    ) -> Result<()> {
+        let raw = self.stream.raw();
+        self.cuda()?;
+        self.started = true;
+        self.cuda()?.call_for(name, bytes, |rt| call(rt, raw))
+    }
+
+    /// Enqueues one copy.
+    ///
+    /// # Safety
+    /// `device` lies in memory bound to this submission. The host range is valid, and stays as
+    /// the direction needs until the work ends: unwritten going up, and unused coming down.
+    pub(crate) unsafe fn copy(
+        &mut self,
+        direction: Direction,
+        host: usize,
+        device: usize,
+        bytes: usize,
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for both ranges, and `self` keeps the stream live.
+        self.enqueue("cudaMemcpyAsync", bytes, |rt, stream| unsafe {
+            rt.copy_async(direction, host, device, bytes, stream)
+        })
+    }
+
+    /// Checks, binds and enqueues a copy between a host slice and device memory.
+    ///
+    /// # Safety
+    /// As [`copy`](Self::copy) for `host`. Coming down, `device` holds valid elements.
+    pub(crate) unsafe fn copy_slice<T>(
+        &mut self,
+        direction: Direction,
+        host: *const [T],
+        device: impl Bind<T> + 'a,
+    ) -> Result<()> {
+        require_equal_lengths(host.len(), device.elements())?;
+        let (address, bytes) = (host.expose_provenance(), host.len() * size_of::<T>());
+        if bytes == 0 {
+            return Ok(());
+        }
+        self.host(address, direction)?;
+        let device = device.bind(self)?;
+        // SAFETY: the device memory is bound and as long as `host`, for which the caller vouches.
+        unsafe { self.copy(direction, address, device, bytes) }
+    }
+
+    /// An event behind the work so far.
+    pub(crate) fn record(&mut self) -> Result<Event> {
+        let stream = self.stream;
+        let mut attempts = 0;
+        loop {
+            attempts += 1;
+            match self.cuda().and_then(|cuda| stream.mark(cuda, false)) {
+                Err(error) if !error.ends_all_work() && attempts < ATTEMPTS => {}
+                result => return result,
+            }
+        }
+    }
+
+    /// Ends the submission. `enqueued` says whether all of it went onto the stream; if not, what
+    /// did is waited for.
+    pub(crate) fn finish(mut self, enqueued: Result<()>) -> Result<InFlight, Stopped> {
+        if !self.started {
+            return match enqueued {
+                Ok(()) => Ok(InFlight {
+                    event: Event::NONE,
+                    kept: Kept::default(),
+                }),
+                Err(error) => Err(Stopped {
+                    error,
+                    settled: true,
+                }),
+            };
+        }
+        let event = match self.record() {
+            Ok(event) => event,
+            Err(error) => return Err(self.stop(enqueued.err().unwrap_or(error), None)),
+        };
+        self.step_out();
+        let borrows = !self.guards.is_empty();
+        let told = mem::take(&mut self.guards)
+            .into_iter()
+            .map(|guard| guard.finish(&event));
+        if let Err(error) = told.fold(enqueued, Result::and) {
+            let stopped = self.stop(error, Some(&event));
+            return Err(if borrows {
+                Stopped {
+                    error: stopped.or_abort(),
+                    settled: true,
+                }
+            } else {
+                stopped
+            });
+        }
+        for region in self.leases.drain(..) {
+            region.add_reader(event.as_reader().expect("the event was recorded"));
+        }
+        self.started = false;
+        Ok(InFlight {
+            event,
+            kept: mem::take(&mut self.kept),
+        })
+    }
+
+    /// Ends the submission, and waits for it.
+    pub(crate) fn complete(mut self, enqueued: Result<()>) -> Result<(), Stopped> {
+        if !self.started {
+            return enqueued.map_err(|error| Stopped {
+                error,
+                settled: true,
+            });
+        }
+        let stream = self.stream;
+        // One call where an event takes two, which shows in copies of a few bytes.
+        let waited = enqueued.and_then(|()| match stream.wait_mode() {
+            WaitMode::Spin => stream.synchronize_in(self.cuda()?),
+            WaitMode::Sleep => self.record()?.wait(),
+        });
+        match waited {
+            Ok(()) => {
+                self.started = false;
+                Ok(())
+            }
+            Err(error) => Err(self.stop(error, None)),
+        }
+    }
+
+    /// Waits for whatever is in flight. If its end cannot be shown, leaks what is kept.
+    fn stop(&mut self, error: Error, event: Option<&Event>) -> Stopped {
+        self.started = false;
+        let mut outcome = match event {
+            Some(event) => event.settle(),
+            None => self
+                .record()
+                .map_or_else(|error| Outcome::of(Err(error)), |e| e.settle()),
+        };
+        if !outcome.is_settled() {
+            outcome = self.stream.drain();
+        }
+        let stopped = Stopped {
+            error,
+            settled: outcome.is_settled(),
+        };
+        if !self.guards.is_empty() {
+            return Stopped {
+                error: stopped.or_abort(),
+                settled: true,
+            };
+        }
+        if !stopped.settled {
+            self.device().count_leak(self.kept.bytes);
+            mem::forget(mem::take(&mut self.kept));
+        }
+        stopped
+    }
+}
+
+impl Drop for Submission<'_> {
+    fn drop(&mut self) {
+        if self.started {
+            self.stop(
+                Error::new(ErrorKind::Cancelled, "a panic ended the work"),
+                None,
+            )
+            .or_abort();
+        }
+        // Before the fields go: what is kept may run a user's destructor.
+        self.step_out();
+    }
+}
+
+impl std::fmt::Debug for Submission<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Submission")
+            .field("stream", self.stream)
+            .finish_non_exhaustive()
+    }
+}
+
+pub(crate) fn require_equal_lengths(host: usize, device: usize) -> Result<()> {
+    if host == device {
+        return Ok(());
+    }
+    let message = format!(
+        "the host side has {host} elements and the device side {device}; slice the longer one"
+    );
+    Err(Error::new(ErrorKind::LengthMismatch, message))
+}
