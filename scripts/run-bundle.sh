@@ -1,0 +1,68 @@
+#!/usr/bin/env bash
+# Runs a bundle on a machine with a GPU. scripts/bundle.sh installs this as bundle/run.sh.
+#
+#   run.sh [STEP[@SECONDS][:ARGUMENTS]]...
+#   run.sh suite 'bench@120:alloc --json'
+#
+# Steps: info, roundtrip, suite, examples, bench, sanitizer; all of them by default. Each has a time
+# limit, and a failed step does not stop the rest. If OUT names a folder, logs go there too.
+set -uo pipefail
+here=$(cd "$(dirname "$0")" && pwd)
+export CUDA_PINNED_REQUIRE_GPU=1
+
+summary=()
+failed=0
+
+# attempt NAME SECONDS COMMAND...
+attempt() {
+    local name=$1 limit=$2 start=$SECONDS log=/dev/null result
+    shift 2
+    [[ -d ${OUT:-} ]] && log=$OUT/$name.log
+    echo "== $name"
+    timeout --kill-after=5 "$limit" "$@" 2>&1 | tee -a "$log"
+    result=${PIPESTATUS[0]}
+    case $result in
+    0) result=ok ;;
+    124 | 137) result="KILLED (limit $limit s)" ;;
+    *) result="FAILED ($result)" ;;
+    esac
+    [[ $result == ok ]] || failed=1
+    summary+=("$(printf '%-28s %4d s  %s' "$name" $((SECONDS - start)) "$result")")
+}
+
+(($#)) || set -- info roundtrip suite examples bench sanitizer
+for request; do
+    head=${request%%:*}
+    step=${head%%@*}
+    limit=
+    arguments=()
+    [[ $head == *@* ]] && limit=${head#*@}
+    [[ $request == *:* ]] && read -ra arguments <<<"${request#*:}"
+    case $step in
+    info) attempt info "${limit:-30}" "$here/cuda-pinned" info "${arguments[@]}" ;;
+    roundtrip) attempt roundtrip "${limit:-60}" "$here/cuda-pinned" --gpu "${arguments[@]}" ;;
+    suite) attempt suite "${limit:-240}" "$here/suite" "${arguments[@]}" ;;
+    bench) attempt bench "${limit:-300}" "$here/cuda-pinned" bench "${arguments[@]}" ;;
+    examples)
+        for example in "$here"/examples/*; do
+            [[ -x $example ]] || continue
+            attempt "example-${example##*/}" "${limit:-60}" "$example" --gpu "${arguments[@]}"
+        done
+        ;;
+    sanitizer)
+        # Calls that fail on purpose are not memory errors. A bare "fault" would match "default".
+        attempt sanitizer "${limit:-300}" \
+            "$(command -v compute-sanitizer || echo "${CUDA_PATH:-/usr/local/cuda}/bin/compute-sanitizer")" \
+            --error-exitcode 1 --target-processes all --report-api-errors no \
+            "$here/suite" --skip sim:: --skip _fault --skip ::fault "${arguments[@]}"
+        ;;
+    *)
+        summary+=("$step: no such step")
+        failed=1
+        ;;
+    esac
+done
+
+echo "== summary"
+printf '%s\n' "${summary[@]}"
+exit "$failed"

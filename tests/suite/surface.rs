@@ -1,0 +1,51 @@
+//! The library's main calls, written as a new user would write them.
+
+use cuda_pinned::{
+    AllocFlags, CudaError, DeviceBuf, PinnedBuf, RegisterFlags, Registered, Stream, raw,
+};
+use cuda_pinned_rig::Rig;
+
+use crate::harness::Outcome;
+
+cases![both(the_main_calls_work_together)];
+
+fn the_main_calls_work_together(rig: &Rig) -> Outcome {
+    let gpu = rig.device().clone();
+    let host: PinnedBuf<f64> = cuda_pinned::alloc(&gpu, 1024)?;
+    assert_eq!(host[..], [0.0; 1024]);
+    let pinned: Registered<Vec<u32>> = cuda_pinned::register(&gpu, vec![7; 1024])?;
+    assert_eq!(pinned[..], [7; 1024]);
+    let vec = pinned.unregister()?;
+    assert_eq!(vec, [7; 1024]);
+
+    let stream = Stream::new(&gpu)?;
+    let dev = DeviceBuf::<f64>::zeroed(&gpu, 1024)?;
+    let host = filled(host, 1.5);
+    let host = stream.upload(host, &dev)?.wait()?;
+    let host = filled(host, 0.0);
+    let mut host = stream.download(&dev, host)?.wait()?;
+    assert_eq!(host[..], [1.5; 1024]);
+    host.fill(0.0);
+    stream.scope(|s| s.download(&dev, &mut host))?;
+    assert_eq!(host[..], [1.5; 1024]);
+    stream.synchronize()?;
+    host.free()?;
+
+    let mut ordinary = vec![0f64; 1024];
+    // SAFETY: nothing is in flight, and `ordinary` outlives its registration.
+    unsafe {
+        let ptr: *mut u8 = raw::alloc(&gpu, 72, AllocFlags::PORTABLE)?;
+        raw::free(&gpu, ptr)?;
+        let ptr = ordinary.as_mut_ptr().cast::<u8>();
+        raw::register(&gpu, ptr, 64, RegisterFlags::PORTABLE)?;
+        raw::unregister(&gpu, ptr)?;
+        let error: cuda_pinned::Error = raw::unregister(&gpu, ptr).unwrap_err();
+        assert_eq!(error.cuda(), Some(CudaError::HostMemoryNotRegistered));
+    }
+    Ok(())
+}
+
+fn filled(mut host: PinnedBuf<f64>, value: f64) -> PinnedBuf<f64> {
+    host.fill(value);
+    host
+}
