@@ -54,7 +54,7 @@ impl Drop for DeviceMemory {
 
 /// Another library's memory, which its owner's destructor releases. The mutex is never locked:
 /// it makes an owner that is `Send` shareable.
-struct Foreign<O>(#[expect(dead_code, reason = "kept to be dropped")] Mutex<O>);
+struct Foreign<O>(Mutex<O>);
 
 impl<O: Send> Backing for Foreign<O> {
     fn release(&mut self, _device: &Device) -> Result<()> {
