@@ -1,0 +1,14 @@
+//! The benchmarks. Each is one file with a `BENCHMARK`, and one line in each list below.
+//! `alloc.rs` is a short model, and `frame/` has what they are written with.
+
+mod frame;
+
+mod alloc;
+
+pub use frame::{Options, run};
+
+/// In the order in which they run.
+#[rustfmt::skip]
+const ALL: &[frame::Benchmark] = &[
+    alloc::BENCHMARK,
+];
