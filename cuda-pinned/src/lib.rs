@@ -23,6 +23,7 @@ mod device;
 mod error;
 mod memory;
 mod os;
+mod pool;
 pub mod raw;
 mod runtime;
 #[cfg(feature = "sim")]
@@ -37,6 +38,7 @@ pub use memory::{
     PinnedBuf, PointerInfo, RegisterFlags, Registered, Shared, StableMemory, alloc, query,
     register, register_with, with_registered, with_registered_mut,
 };
+pub use pool::{Pool, PoolBuilder, PoolFuture, PoolRegion, PoolRequest, PoolStats, Unfilled};
 pub use transfer::{
     DeviceDestination, DeviceSource, Event, HostDestination, HostSource, Lend, Loan, Opaque,
     Readable, Scope, Stream, Transfer, Upload, WaitMode,

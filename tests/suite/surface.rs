@@ -1,7 +1,7 @@
 //! The library's main calls, written as a new user would write them.
 
 use cuda_pinned::{
-    AllocFlags, CudaError, DeviceBuf, PinnedBuf, RegisterFlags, Registered, Stream, raw,
+    AllocFlags, CudaError, DeviceBuf, PinnedBuf, Pool, RegisterFlags, Registered, Stream, raw,
 };
 use cuda_pinned_rig::Rig;
 
@@ -30,6 +30,16 @@ fn the_main_calls_work_together(rig: &Rig) -> Outcome {
     assert_eq!(host[..], [1.5; 1024]);
     stream.synchronize()?;
     host.free()?;
+
+    let pool = Pool::builder(&gpu).limit(1 << 30).build()?;
+    let zeroed: PinnedBuf<u8> = pool.alloc(4096)?;
+    assert_eq!(zeroed[..], [0; 4096]);
+    let reused: PinnedBuf<u8> = pool.alloc_dirty(4096)?;
+    let pinned_bytes: usize = pool.stats().pinned_bytes;
+    assert!(pinned_bytes >= zeroed.len() + reused.len());
+    drop((zeroed, reused));
+    pool.trim()?;
+    assert_eq!(pool.stats().pinned_bytes, 0);
 
     let mut ordinary = vec![0f64; 1024];
     // SAFETY: nothing is in flight, and `ordinary` outlives its registration.

@@ -23,6 +23,8 @@ pub enum ErrorKind {
     Cuda,
     /// The host or the device has too little free memory.
     OutOfMemory,
+    /// A pool has no room under its limit. Freeing some of its buffers makes room.
+    PoolFull,
     /// The request could never be met: its size overflows or passes a fixed limit.
     TooLarge,
     /// An argument makes no sense. The message names it.
@@ -224,7 +226,7 @@ impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         let kind = match (error.io(), error.kind()) {
             (Some(cause), _) => cause.kind(),
-            (None, ErrorKind::OutOfMemory) => io::ErrorKind::OutOfMemory,
+            (None, ErrorKind::OutOfMemory | ErrorKind::PoolFull) => io::ErrorKind::OutOfMemory,
             (None, ErrorKind::TimedOut) => io::ErrorKind::TimedOut,
             (None, ErrorKind::Unsupported) => io::ErrorKind::Unsupported,
             (None, _) => io::ErrorKind::Other,

@@ -3,7 +3,6 @@
 use std::alloc::Layout;
 use std::mem;
 
-use super::flags::require_known;
 use super::pin::Pin;
 use super::{AllocFlags, AllocOptions, RegisterFlags, Release};
 use crate::device::Device;
@@ -25,14 +24,9 @@ impl Allocation {
     /// `layout` is not empty.
     pub fn new(device: &Device, layout: Layout, options: &AllocOptions) -> Result<Self> {
         device.refuse_if_forked()?;
-        require_known(options.flags)?;
-        if let Some(node) = options.numa_node.filter(|&node| os::node_is_absent(node)) {
-            let message = format!("this machine has no NUMA node {node}");
-            return Err(Error::new(ErrorKind::InvalidArgument, message));
-        }
+        options.check()?;
         let _claim = Claim::new(layout.size())?;
-        let write_combined = options.flags.contains(AllocFlags::WRITE_COMBINED);
-        if device.properties().can_register && !options.driver_allocated && !write_combined {
+        if options.uses_own_pages(device) {
             match Self::from_pages(device, layout, options) {
                 Err(error) if error.kind() == ErrorKind::Unsupported => {}
                 result => return result,

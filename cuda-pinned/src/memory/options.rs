@@ -2,6 +2,7 @@ use std::mem::MaybeUninit;
 
 use bytemuck::Zeroable;
 
+use super::flags::require_known;
 use super::{AllocFlags, Allocation, PinnedBuf, layout_of};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
@@ -135,6 +136,25 @@ impl AllocOptions {
         value: impl FnMut(usize) -> T,
     ) -> Result<PinnedBuf<T>> {
         Ok(self.zero_bytes(device, len)?.init_from_fn(value))
+    }
+
+    /// Refuses unknown flags, and a node that this machine lacks.
+    pub(crate) fn check(&self) -> Result<()> {
+        require_known(self.flags)?;
+        if let Some(node) = self
+            .numa_node
+            .filter(|&node| crate::os::node_is_absent(node))
+        {
+            let message = format!("this machine has no NUMA node {node}");
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        Ok(())
+    }
+
+    /// Whether the memory is the process's own, registered, and not from `cudaHostAlloc`.
+    pub(crate) fn uses_own_pages(&self, device: &Device) -> bool {
+        let write_combined = self.flags.contains(AllocFlags::WRITE_COMBINED);
+        device.properties().can_register && !self.driver_allocated && !write_combined
     }
 
     fn zero_bytes<T: Copy>(

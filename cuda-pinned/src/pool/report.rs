@@ -1,0 +1,128 @@
+//! What a pool tells of itself: its numbers and its slabs.
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+use std::{fmt, ptr};
+
+use super::arena::SlabId;
+use super::shared::Shared;
+
+/// A pool's state, from [`Pool::stats`](super::Pool::stats). Blocks count at their rounded size.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolStats {
+    /// What `pinned_bytes` never passes.
+    pub limit_bytes: usize,
+    /// All slabs together: used, parked, cached and free.
+    pub pinned_bytes: usize,
+    /// In buffers that are alive or were forgotten.
+    pub used_bytes: usize,
+    /// In buffers whose transfer was dropped, and not yet seen to have finished.
+    pub parked_bytes: usize,
+    /// Free, and kept by the threads that freed them.
+    pub cached_bytes: usize,
+    /// The most that `pinned_bytes` has been.
+    pub peak_pinned_bytes: usize,
+    /// The most that used, parked and cached bytes have been together.
+    pub peak_used_bytes: usize,
+    /// The number of slabs, each of which is one registration.
+    pub slabs: usize,
+    /// Requests that are waiting now.
+    pub waiting: usize,
+    /// Requests served from memory that was pinned already.
+    pub hits: u64,
+    /// Requests that needed a new slab.
+    pub misses: u64,
+    /// Requests that found the pool full, or timed out.
+    pub refusals: u64,
+    /// Attempts to pin a slab.
+    pub pin_calls: u64,
+    /// Attempts to release a slab.
+    pub release_calls: u64,
+}
+
+/// One slab of a pool, from [`Pool::regions`](super::Pool::regions).
+///
+/// While this value lives, the slab stays mapped and pinned at its address, even through a trim or
+/// the end of the pool. Keep it for as long as another library has the range registered.
+///
+/// It gives no right to the bytes: those belong to the buffers that lie there.
+pub struct PoolRegion {
+    pool: Arc<Shared>,
+    slab: SlabId,
+    start: usize,
+    bytes: usize,
+}
+
+impl PoolRegion {
+    /// The slab's first byte.
+    pub fn as_ptr(&self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.start)
+    }
+
+    /// The slab's length.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// How many bytes into the slab `values` start, if they lie within it.
+    pub fn offset_of<T>(&self, values: &[T]) -> Option<usize> {
+        let offset = values.as_ptr().addr().checked_sub(self.start)?;
+        (offset < self.bytes && size_of_val(values) <= self.bytes - offset).then_some(offset)
+    }
+}
+
+impl Drop for PoolRegion {
+    fn drop(&mut self) {
+        if !self.pool.device.has_forked() {
+            let mut state = self.pool.lock();
+            state.arena.let_go(self.slab);
+            self.pool.settle(state);
+        }
+    }
+}
+
+impl fmt::Debug for PoolRegion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PoolRegion")
+            .field("ptr", &self.as_ptr())
+            .field("bytes", &self.bytes)
+            .finish()
+    }
+}
+
+impl Shared {
+    pub(super) fn stats(&self) -> PoolStats {
+        let state = self.lock();
+        let tallies = state.caches.iter().map(|cache| cache.tally());
+        let (cached, hits) = tallies.fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
+        // A block that moves between two threads' caches meanwhile can be counted in both.
+        let used = (state.arena.taken_bytes() - state.parked).saturating_sub(cached);
+        PoolStats {
+            limit_bytes: self.sizing.limit as usize,
+            pinned_bytes: state.pinned as usize,
+            used_bytes: used as usize,
+            parked_bytes: state.parked as usize,
+            cached_bytes: cached as usize,
+            slabs: state.arena.slab_count(),
+            waiting: state.queue.len(),
+            hits: state.tally.hits + hits,
+            ..state.tally
+        }
+    }
+
+    pub(super) fn regions(self: &Arc<Self>) -> Vec<PoolRegion> {
+        let mut state = self.lock();
+        let slabs: Vec<_> = state.arena.slabs().collect();
+        let held = slabs.into_iter().map(|(slab, start, bytes)| {
+            state.arena.hold(slab);
+            PoolRegion {
+                pool: Arc::clone(self),
+                slab,
+                start: start as usize,
+                bytes: bytes as usize,
+            }
+        });
+        held.collect()
+    }
+}

@@ -1,0 +1,151 @@
+//! Pinning and releasing slabs. Both happen outside the lock, by the thread that set `resizing`.
+#![forbid(unsafe_code)]
+
+use std::alloc::Layout;
+
+use super::arena::{GRANULE, Need};
+use super::shared::{Locked, Shared};
+use super::sizing::{FIRST_SLAB, PAGE};
+use crate::error::{CudaError, Error, ErrorKind, Result};
+use crate::memory::Allocation;
+use crate::sync::unpoisoned;
+
+/// The lock, taken again, and how the work went.
+type Relocked<'a> = (Locked<'a>, Result<()>);
+
+/// Whether asking for less might work.
+fn is_refusal(result: &Result<()>) -> bool {
+    result.as_ref().is_err_and(|error| {
+        error.kind() == ErrorKind::OutOfMemory || error.cuda() == Some(CudaError::OperatingSystem)
+    })
+}
+
+impl Shared {
+    /// Adds a slab that holds `need`, unless the idle slabs that were to make way for it have been
+    /// put to use. The caller has set `resizing`; this clears it, and the caller then settles.
+    pub fn grow<'a>(&'a self, state: Locked<'a>, need: Need) -> Relocked<'a> {
+        let shortfall = self.shortfall(&state, need);
+        if shortfall > state.arena.idle_bytes() {
+            return self.end_resize((state, Ok(())));
+        }
+        let (mut state, mut result) = self.release_idle(state, shortfall);
+        if result.is_ok() {
+            state.tally.misses += 1;
+            let (least, bytes) = (
+                self.sizing.least_slab(need),
+                self.sizing.next_slab(need, state.pinned),
+            );
+            (state, result) = self.pin(state, bytes, need.align);
+            if is_refusal(&result) {
+                // A slab that cannot be released stays counted. The refusal is what to report.
+                (state, _) = self.release_idle(state, u64::MAX);
+                (state, result) = self.pin_at_most(state, bytes, least, need.align);
+            }
+        }
+        self.end_resize((state, result))
+    }
+
+    /// Pins slabs until `bytes` are pinned, and lets others use each as it comes.
+    pub fn reserve(&self, bytes: u64) -> Result<()> {
+        if bytes > self.sizing.limit {
+            return Err(self.too_large(bytes));
+        }
+        let target = bytes.next_multiple_of(PAGE);
+        loop {
+            let mut state = self.lock_between_resizes();
+            if state.pinned >= target {
+                return Ok(());
+            }
+            let slab = self.sizing.largest_slab.min(target - state.pinned);
+            state.resizing = true;
+            let pinned = self.pin_at_most(state, slab, slab.min(FIRST_SLAB), GRANULE);
+            let (state, result) = self.end_resize(pinned);
+            self.settle(state);
+            result?;
+        }
+    }
+
+    pub fn trim(&self) -> Result<u64> {
+        self.reclaim();
+        let mut state = self.lock_between_resizes();
+        state.resizing = true;
+        self.drain_caches(&mut state);
+        let idle = state.arena.idle_bytes();
+        let (state, result) = self.end_resize(self.release_idle(state, idle));
+        self.settle(state);
+        result.map(|()| idle)
+    }
+
+    fn lock_between_resizes(&self) -> Locked<'_> {
+        let mut state = self.lock();
+        while state.resizing {
+            state = unpoisoned(self.resized.wait(state));
+        }
+        state
+    }
+
+    fn end_resize<'a>(&self, (mut state, result): Relocked<'a>) -> Relocked<'a> {
+        state.resizing = false;
+        self.resized.notify_all();
+        (state, result)
+    }
+
+    /// Halves the slab, down to `least`, for as long as the system refuses.
+    fn pin_at_most<'a>(
+        &'a self,
+        mut state: Locked<'a>,
+        mut bytes: u64,
+        least: u64,
+        align: u64,
+    ) -> Relocked<'a> {
+        loop {
+            let (relocked, result) = self.pin(state, bytes, align);
+            if bytes <= least || !is_refusal(&result) {
+                return (relocked, result);
+            }
+            (state, bytes) = (relocked, (bytes / 2 / PAGE * PAGE).max(least));
+        }
+    }
+
+    fn pin<'a>(&'a self, state: Locked<'a>, bytes: u64, align: u64) -> Relocked<'a> {
+        drop(state);
+        let align = if self.sizing.aligns_slabs {
+            align
+        } else {
+            GRANULE
+        };
+        let slab = Layout::from_size_align(bytes as usize, align as usize)
+            .map_err(|_| self.too_large(bytes))
+            .and_then(|layout| Allocation::new(&self.device, layout, &self.options));
+        let mut state = self.lock();
+        state.tally.pin_calls += 1;
+        let result = slab.map(|slab| {
+            state.pinned += bytes;
+            state.tally.peak_pinned_bytes =
+                state.tally.peak_pinned_bytes.max(state.pinned as usize);
+            let start = slab.address() as u64;
+            state.arena.add_slab(start, bytes, true, slab);
+        });
+        (state, result)
+    }
+
+    /// Releases idle slabs that add up to `bytes`. One that CUDA refuses goes back into use.
+    fn release_idle<'a>(&'a self, mut state: Locked<'a>, bytes: u64) -> Relocked<'a> {
+        let mut failure: Option<Error> = None;
+        for mut slab in state.arena.remove_idle(bytes) {
+            let (start, bytes) = (slab.address() as u64, slab.bytes() as u64);
+            drop(state);
+            let kept = slab.try_release().map_err(|error| (error, slab));
+            state = self.lock();
+            state.tally.release_calls += 1;
+            match kept {
+                Ok(()) => state.pinned -= bytes,
+                Err((error, slab)) => {
+                    state.arena.add_slab(start, bytes, false, slab);
+                    failure.get_or_insert(error);
+                }
+            }
+        }
+        (state, failure.map_or(Ok(()), Err))
+    }
+}

@@ -1,0 +1,256 @@
+//! What a pool's handles, blocks and waiters share, and the one lock over it.
+//!
+//! A thread cache's lock is taken alone or inside this one. Whoever makes room unlocks through
+//! [`Shared::settle`], which passes that room on to the queue.
+#![forbid(unsafe_code)]
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::task::Waker;
+
+use super::PoolStats;
+use super::arena::{Arena, Need, Span};
+use super::cache::Cache;
+use super::queue::Queue;
+use super::sizing::Sizing;
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{AllocOptions, Allocation, PoolId};
+use crate::sync::{AtomicBool, Condvar, Mutex, MutexGuard, lock, unpoisoned};
+use crate::transfer::reclaim_for_pool;
+
+pub(super) struct Shared {
+    pub device: Device,
+    pub options: AllocOptions,
+    pub sizing: Sizing,
+    /// The most that one thread's cache holds.
+    pub cache_bytes: u64,
+    /// Thread caches neither give nor take. It is written under the pool's lock and read under a
+    /// cache's, so whoever sets it and then empties a cache knows that the cache stays empty.
+    bypass: AtomicBool,
+    state: Apart<Mutex<State>>,
+    pub resized: Condvar,
+}
+
+/// Keeps what is often written off the cache lines that every warm call reads.
+#[repr(align(128))]
+struct Apart<T>(T);
+
+pub(super) struct State {
+    pub arena: Arena<Allocation>,
+    pub caches: Vec<Arc<Cache>>,
+    pub queue: Queue,
+    /// Includes slabs that have left the arena and are not yet released.
+    pub pinned: u64,
+    pub parked: u64,
+    /// One thread at a time pins or releases, outside the lock. Threads that miss together would
+    /// otherwise pin a slab each.
+    pub resizing: bool,
+    /// The queue has met the limit, so until it is empty nobody else is served. A queue that only
+    /// waits for a slab to be pinned turns nobody away.
+    starved: bool,
+    /// The last handle is gone.
+    closed: bool,
+    /// The peaks and the counters. The other fields are worked out when asked for.
+    pub tally: PoolStats,
+}
+
+pub(super) type Locked<'a> = MutexGuard<'a, State>;
+
+/// What can be done for a block that no free range holds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Prospect {
+    Grow,
+    AwaitResize,
+    Full,
+}
+
+impl State {
+    pub fn take(&mut self, need: Need) -> Option<Span> {
+        let span = self.arena.take(need)?;
+        let peak = &mut self.tally.peak_used_bytes;
+        *peak = (self.arena.taken_bytes() as usize).max(*peak);
+        Some(span)
+    }
+
+    fn hit(&mut self, need: Need) -> Option<Span> {
+        self.take(need).inspect(|_| self.tally.hits += 1)
+    }
+}
+
+impl Shared {
+    pub fn new(device: Device, options: AllocOptions, sizing: Sizing, cache_bytes: u64) -> Self {
+        let state = State {
+            arena: Arena::new(),
+            caches: Vec::new(),
+            queue: Queue::default(),
+            pinned: 0,
+            parked: 0,
+            resizing: false,
+            starved: false,
+            closed: false,
+            tally: PoolStats::default(),
+        };
+        Self {
+            device,
+            options,
+            sizing,
+            cache_bytes,
+            bypass: AtomicBool::new(false),
+            state: Apart(Mutex::new(state)),
+            resized: Condvar::new(),
+        }
+    }
+
+    pub fn id(&self) -> PoolId {
+        PoolId(std::ptr::from_ref(self).addr())
+    }
+
+    /// The caller has seen that the process has not forked.
+    pub fn lock(&self) -> Locked<'_> {
+        lock(&self.state.0)
+    }
+
+    #[inline]
+    pub fn bypasses_caches(&self) -> bool {
+        self.bypass.load(Ordering::Relaxed)
+    }
+
+    pub fn reclaim(&self) {
+        reclaim_for_pool(&self.device, self.id());
+    }
+
+    /// Empties every thread's cache. When it returns, no block that has been freed is in one.
+    pub fn drain_caches(&self, state: &mut State) {
+        self.bypass.store(true, Ordering::Relaxed);
+        for cache in &state.caches {
+            cache.drain_into(&mut state.arena);
+        }
+        self.update_bypass(state);
+    }
+
+    fn update_bypass(&self, state: &State) {
+        let bypass = state.closed || state.queue.len() > 0;
+        if self.bypasses_caches() != bypass {
+            self.bypass.store(bypass, Ordering::Relaxed);
+        }
+    }
+
+    /// How many idle bytes must be released before a slab for the block fits under the limit.
+    pub fn shortfall(&self, state: &State, need: Need) -> u64 {
+        let room = self.sizing.limit - state.pinned;
+        self.sizing.least_slab(need).saturating_sub(room)
+    }
+
+    pub fn prospect(&self, state: &State, need: Need) -> Prospect {
+        if state.resizing {
+            Prospect::AwaitResize
+        } else if self.shortfall(state, need) <= state.arena.idle_bytes() {
+            Prospect::Grow
+        } else {
+            Prospect::Full
+        }
+    }
+
+    /// A block for a request that is not in the queue, or `None` if it would have to wait: for
+    /// room, or for a slab unless it `may_pin`.
+    pub fn take(&self, need: Need, may_pin: bool) -> Result<Option<Span>> {
+        if self.sizing.least_slab(need) > self.sizing.limit {
+            return Err(self.too_large(need.bytes));
+        }
+        let mut state = self.lock();
+        let mut reclaimed = false;
+        while !state.starved {
+            if reclaimed {
+                self.drain_caches(&mut state);
+            }
+            if let Some(span) = state.hit(need) {
+                return Ok(Some(span));
+            }
+            if !reclaimed {
+                drop(state);
+                self.reclaim();
+                (state, reclaimed) = (self.lock(), true);
+                continue;
+            }
+            match self.prospect(&state, need) {
+                Prospect::Grow if may_pin => {
+                    state.resizing = true;
+                    let (mut state, grown) = self.grow(state, need);
+                    let span = grown.map(|()| state.take(need));
+                    self.settle(state);
+                    return span;
+                }
+                Prospect::AwaitResize if may_pin => state = unpoisoned(self.resized.wait(state)),
+                _ => break,
+            }
+        }
+        Ok(None)
+    }
+
+    /// Serves the queue, unlocks, and then wakes and releases what that calls for.
+    pub fn settle(&self, state: Locked<'_>) {
+        self.settle_waking(state, Vec::new());
+    }
+
+    pub fn settle_waking(&self, mut state: Locked<'_>, mut wakers: Vec<Waker>) {
+        while let Some((ticket, need)) = state.queue.head() {
+            if let Some(span) = state.hit(need) {
+                wakers.extend(state.queue.answer(ticket, Ok(span)));
+                continue;
+            }
+            match self.prospect(&state, need) {
+                Prospect::Grow => wakers.extend(state.queue.swap_waker(ticket, None)),
+                Prospect::AwaitResize => {}
+                Prospect::Full => state.starved = true,
+            }
+            break;
+        }
+        state.starved &= state.queue.len() > 0;
+        self.update_bypass(&state);
+        let unwanted = if state.closed { u64::MAX } else { 0 };
+        let slabs = state.arena.remove_idle(unwanted);
+        drop(state);
+        for waker in wakers {
+            _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
+        }
+        drop(slabs);
+    }
+
+    /// From now on each slab is released as soon as it is idle.
+    pub fn close(&self) {
+        let mut state = self.lock();
+        state.closed = true;
+        self.drain_caches(&mut state);
+        state.caches.clear();
+        self.settle(state);
+    }
+
+    pub fn too_large(&self, bytes: u64) -> Error {
+        let message = format!(
+            "{bytes} bytes can never fit in a pool limited to {}; raise the limit or ask for less",
+            self.sizing.limit
+        );
+        Error::new(ErrorKind::TooLarge, message).with_bytes(bytes as usize)
+    }
+
+    /// Counts and describes a request that is turned away for lack of room.
+    #[cold]
+    pub fn refuse(&self, kind: ErrorKind, need: Need) -> Error {
+        let mut state = self.lock();
+        state.tally.refusals += 1;
+        let (taken, parked, waiting) = (state.arena.taken_bytes(), state.parked, state.queue.len());
+        drop(state);
+        let when = match kind {
+            ErrorKind::TimedOut => "had no room in time",
+            _ => "has no room",
+        };
+        let message = format!(
+            "the pool {when} for {} bytes in one piece: {taken} of {} are taken, {parked} of them \
+             by dropped transfers, and {waiting} requests wait; free some buffers or wait for room",
+            need.bytes, self.sizing.limit
+        );
+        Error::new(kind, message).with_bytes(need.bytes as usize)
+    }
+}
