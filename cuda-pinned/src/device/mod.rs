@@ -7,7 +7,6 @@ mod info;
 mod registry;
 
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -15,12 +14,12 @@ pub(crate) use context::Cuda;
 pub(crate) use driver::Driver;
 pub(crate) use extensions::Extensions;
 pub use info::{DeviceInfo, HostInfo};
-pub(crate) use registry::{Reader, Region};
+pub(crate) use registry::{Lease, Reader, Region};
 
 use crate::error::{CudaError, Error, ErrorKind, Result};
 use crate::os;
 use crate::runtime::{EventOptions, Properties, RawContext, RawEvent, Runtime, Versions};
-use crate::sync::unpoisoned;
+use crate::sync::{contain, unpoisoned};
 
 type DropHook = Arc<dyn Fn(&Error) + Send + Sync>;
 
@@ -109,7 +108,7 @@ impl Device {
         }
         let hook = unpoisoned(self.0.state.drop_hook.lock()).clone();
         if let Some(hook) = hook {
-            _ = catch_unwind(AssertUnwindSafe(move || hook(error)));
+            contain(move || hook(error));
         }
     }
 

@@ -3,8 +3,9 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
+use std::thread::{self, ThreadId};
 
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::os::backoff::Backoff;
 use crate::sync::unpoisoned;
 
@@ -27,6 +28,31 @@ pub(crate) struct Region {
     /// `Some` if the memory can be reached without borrowing its pin, as through a clone of an
     /// `Arc<[T]>`. Borrows then prove nothing, so the pin waits for these before it goes.
     pub readers: Option<Mutex<Vec<Arc<dyn Reader>>>>,
+    /// The thread of each [`Lease`].
+    pub lessees: Mutex<Vec<ThreadId>>,
+}
+
+/// Keeps a shared region pinned while work on it is being enqueued.
+pub(crate) struct Lease {
+    pub region: Arc<Region>,
+    thread: ThreadId,
+}
+
+impl Lease {
+    pub fn new(region: &Arc<Region>) -> Self {
+        let (region, thread) = (Arc::clone(region), thread::current().id());
+        unpoisoned(region.lessees.lock()).push(thread);
+        Self { region, thread }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut lessees = unpoisoned(self.region.lessees.lock());
+        if let Some(at) = lessees.iter().position(|&thread| thread == self.thread) {
+            lessees.swap_remove(at);
+        }
+    }
 }
 
 impl Region {
@@ -51,6 +77,11 @@ impl Region {
         let Some(readers) = &self.readers else {
             return Ok(());
         };
+        if unpoisoned(self.lessees.lock()).contains(&thread::current().id()) {
+            let message =
+                "the memory is lent to the call that is releasing it; release it afterwards";
+            return Err(Error::new(ErrorKind::InvalidArgument, message).with_bytes(self.bytes));
+        }
         let mut backoff = Backoff::new();
         while Arc::strong_count(self) > 1 {
             backoff.wait();

@@ -6,11 +6,20 @@ use std::mem;
 use super::pin::Pin;
 use super::{AllocFlags, AllocOptions, RegisterFlags, Release};
 use crate::device::Device;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{CudaError, Error, ErrorKind, Result};
 use crate::os::{self, Claim, HUGE_PAGE, Pages};
 
 /// `cudaHostAlloc` aligns at least as well as `cudaMalloc` is documented to.
 const DRIVER_ALIGNMENT: usize = 256;
+
+/// Whether the system rules out pages of our own, where the driver's may still be had.
+fn is_forbidden(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Io)
+        || matches!(
+            error.cuda(),
+            Some(CudaError::OperatingSystem | CudaError::NotPermitted)
+        )
+}
 
 /// Zeroed, pinned memory in one registration. Dropping it releases it, or leaks and reports it.
 pub(crate) struct Allocation {
@@ -28,7 +37,7 @@ impl Allocation {
         let _claim = Claim::new(layout.size())?;
         if options.uses_own_pages(device) {
             match Self::from_pages(device, layout, options) {
-                Err(error) if error.kind() == ErrorKind::Unsupported => {}
+                Err(error) if is_forbidden(&error) => {}
                 result => return result,
             }
         }

@@ -31,12 +31,11 @@ impl Pin {
             RegisterFlags::READ_ONLY,
             read_only && device.properties().can_register_read_only,
         );
+        let cuda = device.enter()?;
         // SAFETY: the caller keeps the range mapped.
-        device
-            .enter()?
-            .call_for("cudaHostRegister", bytes, |rt| unsafe {
-                rt.host_register(start, bytes, flags.bits())
-            })?;
+        cuda.call_for("cudaHostRegister", bytes, |rt| unsafe {
+            rt.host_register(start, bytes, flags.bits())
+        })?;
         let region = Region {
             read_only,
             readers: shared.then(Mutex::default),
@@ -133,5 +132,6 @@ fn region(device: &Device, start: usize, bytes: usize, portable: bool) -> Region
         read_only: false,
         device_address: OnceLock::new(),
         readers: None,
+        lessees: Mutex::default(),
     }
 }

@@ -122,6 +122,10 @@ impl Cuda<'_> {
             Some(region) => (region.start, region.bytes),
             None => self.call("cuPointerGetAttribute", |rt| rt.extent(address))?,
         };
+        // The driver gives the range in device addresses, which need not be the host's.
+        if address.wrapping_sub(start) >= bytes {
+            return Ok(None);
+        }
         let device_start = seen_at - (address - start);
         if let Some(own) = own {
             _ = own.device_address.set(device_start);

@@ -9,7 +9,6 @@
 #![forbid(unsafe_code)]
 
 use std::collections::{BTreeMap, VecDeque};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
@@ -17,7 +16,7 @@ use std::time::Duration;
 use crate::memory::PoolId;
 use crate::os::backoff::{Backoff, LONGEST_SLEEP};
 use crate::os::process::unless_exiting;
-use crate::sync::{Condvar, Mutex, MutexGuard, lock, pause, thread, unpoisoned};
+use crate::sync::{Condvar, Mutex, MutexGuard, contain, lock, pause, thread, unpoisoned};
 
 /// How long an idle thread waits for more before it ends.
 const LINGER: Duration = Duration::from_millis(200);
@@ -49,11 +48,15 @@ struct WaiterState {
 
 impl Waiter {
     /// Replaces the waker. Returns `false` if it is too late, and the waker will not be woken.
-    pub fn set_waker(&self, waker: Option<Waker>) -> bool {
+    pub fn set_waker(&self, mut waker: Option<Waker>) -> bool {
         let mut state = lock(&self.0);
-        let (replaced, fired) = (std::mem::replace(&mut state.waker, waker), state.fired);
+        let fired = state.fired;
+        // A late waker is not kept: the watcher may be the last to hold this, and would drop it.
+        if !fired {
+            std::mem::swap(&mut state.waker, &mut waker);
+        }
         drop(state);
-        drop(replaced);
+        drop(waker);
         !fired
     }
 
@@ -266,7 +269,7 @@ impl<F: Fence> Completion<F> {
         drop(guard);
         let wakers: Vec<Waker> = waiters.iter().filter_map(|waiter| waiter.fire()).collect();
         for waker in &wakers {
-            _ = catch_unwind(AssertUnwindSafe(|| waker.wake_by_ref()));
+            contain(|| waker.wake_by_ref());
         }
         // A waker may be the last hold on its task, and so on that task's buffers. A fence may be
         // the last hold on its device, and so on a user's hook.
@@ -315,7 +318,7 @@ impl<F: Fence> Completion<F> {
         let me = (thread::current().id(), pool);
         state.releasing.push(me);
         drop(state);
-        _ = catch_unwind(AssertUnwindSafe(|| drop(value)));
+        contain(|| drop(value));
         let mut state = lock(&self.state);
         if let Some(at) = state.releasing.iter().position(|other| *other == me) {
             state.releasing.swap_remove(at);

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::memory::{
     AssumeValid, DeviceBuf, DeviceView, Exclusive, PinnedBuf, PoolId, Registered, StableMemory,
 };
-use sealed::{Bind, Cargo, Host, HostMut, Token};
+use sealed::{Bind, Cargo, Host, HostMut, Token, Valid, Writable};
 
 pub(crate) mod sealed {
     use super::*;
@@ -49,6 +49,15 @@ pub(crate) mod sealed {
         where
             Self: 'a;
     }
+
+    // `Bind` alone is no seal: another crate may implement a public trait for our type over an
+    // element type of its own, wherever the supertraits hold.
+
+    /// Device memory that holds valid elements.
+    pub trait Valid<T> {}
+
+    /// Device memory that may be written.
+    pub trait Writable<T> {}
 }
 
 /// Pinned memory that an owned upload can take: a [`PinnedBuf`], a [`Registered`], or an [`Arc`]
@@ -61,11 +70,11 @@ pub trait HostDestination<T>: HostSource<T> + HostMut<T> {}
 
 /// Device memory that a copy can write: a [`DeviceView`], or a reference to one or to a
 /// [`DeviceBuf`]. Sealed.
-pub trait DeviceDestination<T>: Bind<T> {}
+pub trait DeviceDestination<T>: Bind<T> + Writable<T> {}
 
 /// Device memory that a copy can read: the same as [`DeviceDestination`] with [`Pod`] elements,
 /// or an [`AssumeValid`] with any. Sealed.
-pub trait DeviceSource<T>: Bind<T> {}
+pub trait DeviceSource<T>: Bind<T> + Valid<T> {}
 
 impl<T> Cargo for PinnedBuf<T> {
     fn cargo_bytes(&self, _: Token) -> usize {
@@ -196,9 +205,19 @@ bind_by_view! {
     &AssumeValid<T>: |valid| valid.view();
 }
 
+impl<T> Writable<T> for DeviceView<T> {}
+impl<T> Writable<T> for &DeviceView<T> {}
+impl<T> Writable<T> for &DeviceBuf<T> {}
+
 impl<T> DeviceDestination<T> for DeviceView<T> {}
 impl<T> DeviceDestination<T> for &DeviceView<T> {}
 impl<T> DeviceDestination<T> for &DeviceBuf<T> {}
+
+impl<T: Pod> Valid<T> for DeviceView<T> {}
+impl<T: Pod> Valid<T> for &DeviceView<T> {}
+impl<T: Pod> Valid<T> for &DeviceBuf<T> {}
+impl<T> Valid<T> for AssumeValid<T> {}
+impl<T> Valid<T> for &AssumeValid<T> {}
 
 impl<T: Pod> DeviceSource<T> for DeviceView<T> {}
 impl<T: Pod> DeviceSource<T> for &DeviceView<T> {}

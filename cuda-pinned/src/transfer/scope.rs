@@ -21,7 +21,7 @@ pub struct Scope<'scope, 'env: 'scope> {
     stream: &'env Stream,
     /// The latest event, and all that the work before it keeps alive.
     work: Mutex<InFlight>,
-    /// Owners that were lent by value. Emptied by `wait`, while what they borrow is still there.
+    /// Owners that were lent by value. Emptied after the wait, while what they borrow is still there.
     held: Mutex<ManuallyDrop<Vec<Box<dyn Send + 'scope>>>>,
     /// Invariant, so that a borrow cannot shrink to less than the whole scope:
     ///
@@ -76,9 +76,18 @@ impl Stream {
             env: PhantomData,
         };
         let result = catch_unwind(AssertUnwindSafe(|| work(&scope)));
-        let waited = scope.wait();
-        let value = result.unwrap_or_else(|panic| resume_unwind(panic))?;
-        waited.map(|()| value)
+        let mut waited = scope.wait();
+        let mut panics = Vec::new();
+        // The destructor of a lent owner can reach the scope, and enqueue more.
+        while let Some(held) = scope.take_held() {
+            let dropped = catch_unwind(AssertUnwindSafe(|| drop(held)));
+            waited = waited.and(scope.wait());
+            panics.extend(dropped.err());
+        }
+        match (result, panics.pop()) {
+            (Err(panic), _) | (_, Some(panic)) => resume_unwind(panic),
+            (Ok(result), None) => result.and_then(|value| waited.map(|()| value)),
+        }
     }
 }
 
@@ -143,12 +152,14 @@ impl<'scope> Scope<'scope, '_> {
             settled => settled,
         };
         let settled = outcome.is_settled();
-        let result = outcome
+        outcome
             .into_result()
-            .map_err(|error| Stopped { error, settled }.or_abort());
+            .map_err(|error| Stopped { error, settled }.or_abort())
+    }
+
+    fn take_held(&self) -> Option<Vec<Box<dyn Send + 'scope>>> {
         let held = mem::take(&mut **unpoisoned(self.held.lock()));
-        drop(held);
-        result
+        (!held.is_empty()).then_some(held)
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::sealed::Bind;
 use super::{Event, Outcome, Stream, WaitMode};
-use crate::device::{Cuda, Device, Region};
+use crate::device::{Cuda, Device, Lease, Region};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{DeviceView, Pinned};
 use crate::os;
@@ -92,7 +92,7 @@ pub struct Submission<'a> {
     cuda: Option<Cuda<'a>>,
     kept: Kept,
     /// Regions whose pins wait for us; see [`Region::readers`].
-    leases: Vec<Arc<Region>>,
+    leases: Vec<Lease>,
     guards: Vec<Box<dyn Guard + 'a>>,
     /// Whether anything may be in flight.
     started: bool,
@@ -137,8 +137,6 @@ impl<'a> Submission<'a> {
         self.cuda()?;
         self.started = true;
         self.step_out();
-        // That code could drop a shared registration, which would wait for our lease.
-        self.leases.clear();
         Ok(())
     }
 
@@ -178,9 +176,9 @@ impl<'a> Submission<'a> {
             let message = "the destination is registered read-only; register it without that flag";
             return Err(Error::new(ErrorKind::ReadOnly, message));
         }
-        if region.readers.is_some() && !self.leases.last().is_some_and(|r| Arc::ptr_eq(r, &region))
-        {
-            self.leases.push(Arc::clone(&region));
+        let leased = |lease: &Lease| Arc::ptr_eq(&lease.region, &region);
+        if region.readers.is_some() && !self.leases.last().is_some_and(leased) {
+            self.leases.push(Lease::new(&region));
         }
         Ok(Some(region))
     }
@@ -313,8 +311,10 @@ impl<'a> Submission<'a> {
                 stopped
             });
         }
-        for region in self.leases.drain(..) {
-            region.add_reader(event.as_reader().expect("the event was recorded"));
+        for lease in self.leases.drain(..) {
+            lease
+                .region
+                .add_reader(event.as_reader().expect("the event was recorded"));
         }
         self.started = false;
         Ok(InFlight {
@@ -387,6 +387,7 @@ impl Drop for Submission<'_> {
         }
         // Before the fields go: what is kept may run a user's destructor.
         self.step_out();
+        self.leases.clear();
     }
 }
 
