@@ -3,12 +3,41 @@
 #[macro_use]
 mod harness;
 
+mod buffers;
+mod events;
+mod failures;
+mod fixture;
+mod futures;
+mod lending;
+mod neighbours;
+mod owned;
+#[cfg(target_os = "linux")]
+mod pages;
+#[cfg(target_os = "linux")]
+mod process;
+mod raw_calls;
+mod registration;
 mod rig;
+mod scopes;
 mod surface;
 
 fn main() -> std::process::ExitCode {
     harness::run(&[
         // One module a line.
+        buffers::cases,
+        events::cases,
+        failures::cases,
+        futures::cases,
+        lending::cases,
+        neighbours::cases,
+        owned::cases,
+        #[cfg(target_os = "linux")]
+        pages::cases,
+        #[cfg(target_os = "linux")]
+        process::cases,
+        raw_calls::cases,
+        registration::cases,
+        scopes::cases,
         rig::cases,
         surface::cases,
     ])

@@ -73,7 +73,10 @@ pub fn expect_clean(sim: &Sim) -> Outcome {
 
 fn execute(case: Case, target: Target) -> Outcome {
     if target == Target::Gpu {
-        return (case.body)(&Rig::gpu()?);
+        let rig = Rig::gpu()?;
+        // A release left over from the last case would stall behind this one's held stream.
+        rig.device().reclaim();
+        return (case.body)(&rig);
     }
     let sim = (case.machine)().build();
     (case.body)(&Rig::on(sim.clone())?)?;

@@ -1,0 +1,326 @@
+//! Calls that fail, and a GPU that faults.
+
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use cuda_pinned::sim::{Failure, Sim};
+use cuda_pinned::{
+    AllocOptions, CudaError, Device, DeviceBuf, Error, ErrorKind, Failed, PinnedBuf, RegisterFlags,
+    Result, Stream, WaitMode, alloc, raw, register, with_registered_mut,
+};
+use cuda_pinned_rig::Rig;
+
+use crate::fixture::{
+    BYTES, Flag, LEN, MOMENT, Owner, block_on, eventually, is_pending, is_pinned, kind, refused,
+    setup, sim, unwind, values,
+};
+use crate::harness::{Outcome, expect_clean};
+
+cases![
+    sim(each_call_can_fail_once),
+    sim(each_call_can_fail_after_it_took_effect),
+    sim(each_call_can_fail_for_good),
+    sim(each_call_can_report_a_fault),
+    sim(a_failed_release_gives_the_memory_back),
+    sim(a_failed_drop_is_heard_and_counted).leaks(),
+    sim(a_hook_may_panic_or_use_the_library).leaks(),
+    sim(a_copy_that_failed_in_flight_is_waited_for),
+    sim(a_transfer_of_unknown_fate_is_leaked).leaks(),
+    sim(a_parked_transfer_of_unknown_fate_is_leaked).leaks(),
+    sim(a_copy_with_no_event_and_no_wait_is_leaked).leaks(),
+    both(a_fault_reaches_every_waiter).own_process(),
+    both(after_a_fault_calls_fail_and_drops_are_counted).own_process(),
+];
+
+/// Calls that own their memory, and so never have to abort.
+fn owning_calls(sim: &Sim, gpu: &Device) -> Result<()> {
+    let (up, down) = (
+        Stream::new(gpu)?,
+        Stream::new(gpu)?.with_wait_mode(WaitMode::Sleep),
+    );
+    let dev = DeviceBuf::zeroed_on(&down, LEN)?;
+    let source = register(gpu, Arc::<[u32]>::from(values()))?;
+    let back = AllocOptions::new().driver_allocated(true).alloc(gpu, LEN)?;
+    // Keeps the copies in flight while the calls after them fail.
+    sim.launch(&up, || thread::sleep(Duration::from_millis(1)))?;
+    let upload = up.upload(source, &dev)?;
+    down.wait_for(&upload)?;
+    let back = block_on(down.download(&dev, back)?)?;
+    assert_eq!(back[..], values());
+    drop(up.lend((back, dev), drop)?);
+    upload.wait()?.unregister()?;
+    Ok(())
+}
+
+fn borrowing_calls(sim: &Sim, gpu: &Device) -> Result<()> {
+    let (stream, dev) = (Stream::new(gpu)?, DeviceBuf::zeroed(gpu, LEN)?);
+    let (source, mut back) = (PinnedBuf::from_slice(gpu, &values())?, vec![0; LEN]);
+    with_registered_mut(gpu, &mut back, RegisterFlags::default(), |back| {
+        sim.launch(&stream, || thread::sleep(Duration::from_millis(1)))?;
+        stream.scope(|s| {
+            s.upload(&source, &dev)
+                .and_then(|()| s.download(&dev, back))
+        })
+    })??;
+    assert_eq!(back, values());
+    Ok(())
+}
+
+type Job = fn(&Sim, &Device) -> Result<()>;
+
+/// Whatever fails, nothing is misused, the thread is as it was, and what stays is counted.
+fn fail_each_call(failure: Failure, jobs: &[Job]) -> Outcome {
+    for job in jobs {
+        for n in 1.. {
+            let sim = Sim::new();
+            let gpu = sim.device(0)?;
+            let injected = sim.inject(failure.nth(n));
+            let result = job(&sim, &gpu);
+            sim.settle();
+            gpu.reclaim();
+            sim.clear_failures();
+            if !injected.fired() {
+                result?;
+                assert!(n > 20);
+                expect_clean(&sim)?;
+                break;
+            }
+            let (report, thread) = (sim.report(), sim.foreign());
+            assert!(report.violations.is_empty(), "call {n}: {report}");
+            eventually(|| {
+                let report = sim.report();
+                report.pinned_bytes + report.device_bytes <= gpu.leaked_bytes()
+            });
+            let state = (
+                thread.current_context(),
+                thread.capture_mode(),
+                thread.take_last_error(),
+            );
+            assert_eq!(state, (None, 0, None), "call {n}");
+        }
+    }
+    Ok(())
+}
+
+fn each_call_can_fail_once(_: &Rig) -> Outcome {
+    fail_each_call(Failure::any(), &[owning_calls, borrowing_calls])
+}
+
+fn each_call_can_fail_after_it_took_effect(_: &Rig) -> Outcome {
+    fail_each_call(
+        Failure::any().after_effect(),
+        &[owning_calls, borrowing_calls],
+    )
+}
+
+fn each_call_can_fail_for_good(_: &Rig) -> Outcome {
+    fail_each_call(Failure::any().for_good(), &[owning_calls])
+}
+
+fn each_call_can_report_a_fault(_: &Rig) -> Outcome {
+    fail_each_call(
+        Failure::any().error(CudaError::LaunchFailure),
+        &[owning_calls, borrowing_calls],
+    )
+}
+
+fn fail_next(rig: &Rig, calls: &[&'static str], failure: fn(Failure) -> Failure) {
+    for call in calls {
+        sim(rig).inject(failure(Failure::of(call).error(CudaError::InvalidValue)));
+    }
+}
+
+const HOST_RELEASES: [&str; 2] = ["cudaHostUnregister", "cudaFreeHost"];
+
+fn a_failed_release_gives_the_memory_back(rig: &Rig) -> Outcome {
+    let ((_, host, dev), registered) = (setup(rig)?, register(rig.device(), values())?);
+    fail_next(
+        rig,
+        &[HOST_RELEASES[0], HOST_RELEASES[1], "cudaFree"],
+        Failure::for_good,
+    );
+    let host = refused(host.free(), ErrorKind::Cuda);
+    let registered = refused(registered.unregister(), ErrorKind::Cuda);
+    let dev = refused(dev.free(), ErrorKind::Cuda);
+    assert!(host[..] == registered[..] && is_pinned(rig, &host[0])?);
+    sim(rig).clear_failures();
+    assert_eq!(registered.unregister()?, values());
+    host.free()?;
+    dev.free()?;
+    assert_eq!(rig.device().leaked_bytes(), 0);
+    Ok(())
+}
+
+fn listen(gpu: &Device) -> mpsc::Receiver<Error> {
+    let (sender, heard) = mpsc::channel();
+    gpu.on_drop_error(move |error| _ = sender.send(error.clone()));
+    heard
+}
+
+fn a_failed_drop_is_heard_and_counted(rig: &Rig) -> Outcome {
+    let (heard, gone) = (listen(rig.device()), Flag::default());
+    let all = (
+        setup(rig)?,
+        register(rig.device(), Owner::new(gone.on_drop()))?,
+    );
+    fail_next(rig, &HOST_RELEASES, Failure::for_good);
+    fail_next(rig, &["cudaFree", "cudaStreamDestroy"], Failure::for_good);
+    drop(all);
+    let sizes = Vec::from_iter(heard.try_iter().map(|error| error.bytes()));
+    assert_eq!(sizes, [None, Some(BYTES), Some(BYTES), Some(BYTES)]);
+    assert_eq!(sim(rig).device(0)?.leaked_bytes(), 3 * BYTES);
+    assert!(!gone.is_raised() && sim(rig).report().violations.is_empty());
+    Ok(())
+}
+
+fn a_hook_may_panic_or_use_the_library(rig: &Rig) -> Outcome {
+    let (host, gpu) = (
+        alloc::<u8>(rig.device(), 10)?,
+        Mutex::new(Some(rig.device().clone())),
+    );
+    let heard = Flag::default();
+    let flag = heard.clone();
+    rig.device().on_drop_error(move |_| {
+        let gpu = gpu.lock().unwrap().take().unwrap();
+        gpu.on_drop_error(|_| {});
+        alloc::<u8>(&gpu, 1).unwrap().free().unwrap();
+        flag.raise();
+        unwind()
+    });
+    fail_next(rig, &HOST_RELEASES, |once| once);
+    drop(host);
+    assert!(heard.is_raised());
+    assert_eq!(rig.device().leaked_bytes(), 10);
+    Ok(())
+}
+
+fn a_copy_that_failed_in_flight_is_waited_for(rig: &Rig) -> Outcome {
+    let (stream, host, dev) = setup(rig)?;
+    rig.busy(&stream, MOMENT)?;
+    fail_next(rig, &["cudaMemcpyAsync"], Failure::after_effect);
+    assert_eq!(
+        refused(stream.download(&dev, host), ErrorKind::Cuda)[..],
+        [0; LEN]
+    );
+    Ok(())
+}
+
+/// `lose` starts a download on a held stream while `calls` fail, and lets go of it.
+fn expect_leak(
+    rig: &Rig,
+    calls: &[&'static str],
+    lose: impl FnOnce(Result<cuda_pinned::Transfer<PinnedBuf<u32>>, Failed<PinnedBuf<u32>>>),
+) -> Outcome {
+    let (stream, host, dev) = setup(rig)?;
+    let _hold = rig.hold(&stream)?;
+    fail_next(rig, calls, Failure::for_good);
+    lose(stream.download(cuda_pinned::DeviceView::from(dev), host));
+    eventually(|| rig.device().leaked_bytes() == 2 * BYTES);
+    let report = sim(rig).report();
+    assert_eq!((report.pinned_bytes, report.device_bytes), (BYTES, BYTES));
+    assert!(report.violations.is_empty());
+    Ok(())
+}
+
+fn a_transfer_of_unknown_fate_is_leaked(rig: &Rig) -> Outcome {
+    expect_leak(
+        rig,
+        &["cudaEventQuery", "cudaEventSynchronize"],
+        |download| {
+            assert!(download.unwrap().wait().unwrap_err().into_inner().is_none());
+        },
+    )
+}
+
+fn a_parked_transfer_of_unknown_fate_is_leaked(rig: &Rig) -> Outcome {
+    let heard = listen(rig.device());
+    expect_leak(rig, &["cudaEventQuery"], drop)?;
+    assert_eq!(heard.recv()?.call(), Some("cudaEventQuery"));
+    Ok(())
+}
+
+fn a_copy_with_no_event_and_no_wait_is_leaked(rig: &Rig) -> Outcome {
+    expect_leak(
+        rig,
+        &["cudaEventRecord", "cudaStreamSynchronize"],
+        |download| {
+            assert!(download.unwrap_err().into_inner().is_none());
+        },
+    )
+}
+
+fn a_fault_reaches_every_waiter(rig: &Rig) -> Outcome {
+    let (stream, host, dev) = setup(rig)?;
+    let (host, other, woken) = (Arc::new(host), Stream::new(rig.device())?, Flag::default());
+    let sleepy = stream.clone().with_wait_mode(WaitMode::Sleep);
+    let hold = rig.hold(&stream)?;
+    rig.fault(&stream)?;
+    let upload = |stream: &Stream| stream.upload(host.clone(), &dev);
+    let (waited, slept, timed, mut awaited) = (
+        upload(&stream)?,
+        upload(&sleepy)?,
+        upload(&stream)?,
+        upload(&stream)?,
+    );
+    let event = stream.record()?;
+    other.wait_for(&event)?;
+    let behind = upload(&other)?;
+    drop(upload(&stream)?);
+    assert!(is_pending(&mut awaited, &woken.waker()));
+    let back = |result: Result<_, Failed<_>>| {
+        let (error, buffer) = result
+            .map(drop::<Arc<PinnedBuf<u32>>>)
+            .unwrap_err()
+            .into_parts();
+        assert!(buffer.is_some());
+        Err(error)
+    };
+    let results: Vec<Result<()>> = thread::scope(|threads| {
+        let waiters = [
+            threads.spawn(|| back(waited.wait())),
+            threads.spawn(|| back(slept.wait())),
+            threads.spawn(|| back(block_on(behind))),
+            threads.spawn(|| {
+                assert!(timed.wait_timeout(Duration::MAX));
+                back(timed.wait())
+            }),
+            threads.spawn(|| event.wait()),
+            threads.spawn(|| stream.synchronize()),
+        ];
+        let scoped = stream.scope(|s| s.upload(&host, &dev).map(|()| hold.release()));
+        waiters
+            .map(|waiter| waiter.join().unwrap())
+            .into_iter()
+            .chain([scoped])
+            .collect()
+    });
+    eventually(|| woken.is_raised());
+    for result in results.into_iter().chain([back(block_on(awaited))]) {
+        assert_eq!(result.unwrap_err().cuda(), Some(CudaError::IllegalAddress));
+    }
+    eventually(|| Arc::strong_count(&host) == 1);
+    Ok(())
+}
+
+fn after_a_fault_calls_fail_and_drops_are_counted(rig: &Rig) -> Outcome {
+    let (gpu, heard) = (rig.device(), listen(rig.device()));
+    let ((stream, host, dev), registered) = (setup(rig)?, register(gpu, values())?);
+    let borrowed = with_registered_mut(gpu, values().leak(), RegisterFlags::default(), |_| {
+        rig.fault(&stream).unwrap();
+        assert!(stream.synchronize().is_err());
+    });
+    assert_eq!(kind(borrowed), ErrorKind::Cuda);
+    let host = refused(stream.upload(host, &dev), ErrorKind::Cuda);
+    let host = refused(host.free(), ErrorKind::Cuda);
+    let registered = refused(registered.unregister(), ErrorKind::Cuda);
+    assert_eq!(host[..], registered[..]);
+    // SAFETY: the call fails, and gives no memory.
+    let raw = unsafe { raw::alloc(gpu, 1, Default::default()) };
+    assert_eq!(raw.unwrap_err().cuda(), Some(CudaError::IllegalAddress));
+    drop((host, registered, dev));
+    assert_eq!(gpu.leaked_bytes(), 3 * BYTES);
+    let codes = Vec::from_iter(heard.try_iter().map(|error| error.cuda()));
+    assert_eq!(codes, [Some(CudaError::IllegalAddress); 3]);
+    Ok(())
+}

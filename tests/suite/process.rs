@@ -1,0 +1,181 @@
+//! The life of a Linux process: `fork`, `exit`, and threads that rest.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Mutex;
+use std::task::Waker;
+use std::time::Duration;
+use std::{fs, process};
+
+use cuda_pinned::{DeviceBuf, ErrorKind, Stream, WaitMode, alloc, register};
+use cuda_pinned_rig::Rig;
+
+use crate::fixture::{
+    Flag, LEN, MOMENT, Owner, block_on, eventually, foreign_view, is_pending, kind, read, refused,
+    setup, values,
+};
+use crate::harness::{Exit, Outcome};
+
+cases![
+    both(a_forked_child_is_refused_and_drops_in_silence).exits(Exit::silent),
+    both(buffers_stay_private_across_a_fork).exits(Exit::silent),
+    both(exit_with_work_in_flight_is_silent).exits(Exit::silent),
+    both(a_drop_in_an_exit_handler_is_silent).exits(Exit::silent),
+    both(idle_threads_end_and_come_back).own_process(),
+    both(sleeping_waits_leave_the_cpu_alone),
+];
+
+/// Runs `child` in a forked process, which must not panic. The parent's copy is never called.
+fn fork(child: impl FnOnce()) {
+    // SAFETY: the child takes no lock but the allocator's, which the C library resets, and ends
+    // without returning.
+    unsafe {
+        let pid = libc::fork();
+        if pid == 0 {
+            libc::alarm(30);
+            libc::_exit(catch_unwind(AssertUnwindSafe(child)).is_err().into());
+        }
+        let mut status = -1;
+        assert_eq!((libc::waitpid(pid, &raw mut status, 0), status), (pid, 0));
+    }
+}
+
+fn complain_of_drop_errors(rig: &Rig) {
+    rig.device().on_drop_error(|error| eprintln!("{error}"));
+}
+
+fn a_forked_child_is_refused_and_drops_in_silence(rig: &Rig) -> Outcome {
+    complain_of_drop_errors(rig);
+    let (gpu, gone) = (rig.device(), Flag::default());
+    let ((stream, host, dev), spare) = (setup(rig)?, alloc::<u32>(gpu, LEN)?);
+    let owners = (
+        register(gpu, Owner::new(gone.on_drop()))?,
+        foreign_view(rig, gone.on_drop())?,
+    );
+    let hold = rig.hold(&stream)?;
+    let (mut upload, event) = (stream.upload(host, &dev)?, stream.record()?);
+    assert!(is_pending(&mut upload, Waker::noop()));
+    let mut all = Some((stream, dev, upload, spare, owners));
+    fork(|| {
+        let (stream, dev, upload, spare, owners) = all.take().unwrap();
+        let spare = refused(stream.upload(spare, &dev), ErrorKind::Forked);
+        assert_eq!(
+            refused(register(gpu, values()), ErrorKind::Forked),
+            values()
+        );
+        for result in [
+            alloc::<u8>(gpu, 4 << 20).map(drop),
+            DeviceBuf::<u8>::zeroed(gpu, 1).map(drop),
+            Stream::new(gpu).map(drop),
+            stream.scope(|s| s.upload(&spare, &dev)),
+            stream.synchronize(),
+            event.wait(),
+            block_on(event.clone()).map_err(Into::into),
+        ] {
+            assert_eq!(kind(result), ErrorKind::Forked);
+        }
+        drop((stream, dev, upload, spare, owners));
+        gpu.reclaim();
+        assert!(!gone.is_raised());
+    });
+    hold.release();
+    let (stream, dev, upload, ..) = all.ok_or("the parent keeps its values")?;
+    assert_eq!(block_on(upload)?[..], read(&stream, &dev)?);
+    Ok(())
+}
+
+fn buffers_stay_private_across_a_fork(rig: &Rig) -> Outcome {
+    let (stream, mut host, dev) = setup(rig)?;
+    fork(|| host.fill(0));
+    assert_eq!(host[..], values());
+    // The parent's next write must not move it to a frame that the GPU does not see.
+    host.fill(5);
+    stream.upload(host, &dev)?.wait()?;
+    assert_eq!(read(&stream, &dev)?, [5; LEN]);
+    Ok(())
+}
+
+fn exit_with_work_in_flight_is_silent(rig: &Rig) -> Outcome {
+    complain_of_drop_errors(rig);
+    let (stream, host, dev) = setup(rig)?;
+    rig.busy(&stream, MOMENT)?;
+    drop(stream.download(&dev, host)?);
+    let mut passed = stream.record()?.into_future();
+    is_pending(&mut passed, Waker::noop());
+    process::exit(0)
+}
+
+fn a_drop_in_an_exit_handler_is_silent(rig: &Rig) -> Outcome {
+    static LAST: Mutex<Option<Box<dyn Send>>> = Mutex::new(None);
+    extern "C" fn drop_last() {
+        drop(LAST.lock().unwrap().take());
+    }
+    complain_of_drop_errors(rig);
+    let ((stream, host, dev), spare) = (setup(rig)?, alloc::<u8>(rig.device(), 1)?);
+    rig.busy(&stream, MOMENT)?;
+    *LAST.lock()? = Some(Box::new((stream.upload(host, &dev)?, stream, dev, spare)));
+    // SAFETY: the handler is a plain function that lives as long as the process.
+    assert_eq!(unsafe { libc::atexit(drop_last) }, 0);
+    process::exit(0)
+}
+
+fn background_threads() -> usize {
+    let tasks = fs::read_dir("/proc/self/task").unwrap().flatten();
+    let names = tasks.filter_map(|task| fs::read_to_string(task.path().join("comm")).ok());
+    // The kernel keeps 15 bytes of a name.
+    names
+        .filter(|name| ["cuda-pinned-wat", "cuda-pinned-fre"].contains(&name.trim()))
+        .count()
+}
+
+fn idle_threads_end_and_come_back(rig: &Rig) -> Outcome {
+    let (stream, _host, dev) = setup(rig)?;
+    for _ in 0..2 {
+        let (gone, woken) = (Flag::default(), Flag::default());
+        let host = register(rig.device(), Owner::new(gone.on_drop()))?;
+        eventually(|| background_threads() == 0);
+        let hold = rig.hold(&stream)?;
+        drop(stream.upload(host, &dev)?);
+        let mut passed = stream.record()?.into_future();
+        assert!(is_pending(&mut passed, &woken.waker()));
+        eventually(|| background_threads() > 0);
+        hold.release();
+        eventually(|| gone.is_raised() && woken.is_raised());
+    }
+    Ok(())
+}
+
+fn cpu_time_of_this_thread() -> Duration {
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: the call writes only `time`.
+    assert_eq!(
+        unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &raw mut time) },
+        0
+    );
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+// It counts the thread's own CPU time, which a busy machine does not raise.
+fn sleeping_waits_leave_the_cpu_alone(rig: &Rig) -> Outcome {
+    const KERNEL: Duration = Duration::from_millis(150);
+    let (stream, host, dev) = setup(rig)?;
+    let stream = stream.with_wait_mode(WaitMode::Sleep);
+    let waits: [&dyn Fn() -> cuda_pinned::Result<()>; 3] = [
+        &|| stream.synchronize(),
+        &|| stream.scope(|s| s.upload(&host, &dev)),
+        &|| {
+            stream
+                .record()
+                .map(|event| assert!(event.wait_timeout(Duration::MAX)))
+        },
+    ];
+    for wait in waits {
+        rig.busy(&stream, KERNEL)?;
+        let before = cpu_time_of_this_thread();
+        wait()?;
+        assert!(cpu_time_of_this_thread() - before < KERNEL / 2);
+    }
+    Ok(())
+}

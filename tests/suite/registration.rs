@@ -1,0 +1,199 @@
+//! Pinning a user's memory where it is.
+
+use std::sync::Arc;
+
+use cuda_pinned::sim::Sim;
+use cuda_pinned::{
+    CudaError, DeviceBuf, ErrorKind, RegisterFlags, Stream, query, register, register_with,
+    with_registered, with_registered_mut,
+};
+use cuda_pinned_rig::Rig;
+
+use crate::fixture::{
+    Flag, MOMENT, OnDrop, Owner, Pages, foreign_view, is_pinned, kind, read, refused, setup,
+    unwind, unwinds, values,
+};
+use crate::harness::Outcome;
+
+cases![
+    both(owners_are_pinned_in_place_and_come_back),
+    both(registering_twice_gives_the_owner_back),
+    both(an_unknown_flag_gives_the_owner_back),
+    both(the_owner_is_dropped_after_it_is_unpinned),
+    both(read_only_memory_uploads_and_is_no_destination),
+    sim(read_only_is_enforced_where_the_device_lacks_it)
+        .machine(|| Sim::builder().read_only_register(false)),
+    both(a_read_only_pin_sees_later_writes_to_fresh_pages),
+    both(a_slice_is_pinned_for_a_closure_on_every_way_out),
+    both(a_writable_pin_works_in_a_page_pinned_read_only_before),
+    both(a_writable_pin_works_in_a_page_pinned_read_only_after),
+    both(a_shared_pin_waits_for_copies_from_a_clone),
+    sim(a_failed_copy_may_drop_the_registration_that_it_read),
+];
+
+fn owners_are_pinned_in_place_and_come_back(rig: &Rig) -> Outcome {
+    let (stream, _host, dev) = setup(rig)?;
+    let vec = values();
+    let address = vec.as_ptr();
+    let pinned = stream.upload(register(rig.device(), vec)?, &dev)?.wait()?;
+    assert!(pinned.as_ptr() == address && is_pinned(rig, address)?);
+    let vec = pinned.unregister()?;
+    assert!(vec.as_ptr() == address && !is_pinned(rig, address)?);
+
+    let mut boxed = register(rig.device(), vec.into_boxed_slice())?;
+    boxed.fill(0);
+    assert_eq!(
+        stream.download(&dev, boxed)?.wait()?.unregister()?[..],
+        values()
+    );
+    Ok(())
+}
+
+fn registering_twice_gives_the_owner_back(rig: &Rig) -> Outcome {
+    let shared = Arc::<[u32]>::from(values());
+    let first = register(rig.device(), shared.clone())?;
+    let (error, owner) = register(rig.device(), shared.clone())
+        .unwrap_err()
+        .into_parts();
+    assert_eq!(error.cuda(), Some(CudaError::HostMemoryAlreadyRegistered));
+    assert!(Arc::ptr_eq(&owner.ok_or("lost")?, &shared));
+    assert!(query(rig.device(), &first[0])?.read_only);
+    Ok(())
+}
+
+fn an_unknown_flag_gives_the_owner_back(rig: &Rig) -> Outcome {
+    let result = register_with(rig.device(), values(), RegisterFlags::from_bits_retain(4));
+    assert_eq!(refused(result, ErrorKind::InvalidArgument), values());
+    Ok(())
+}
+
+fn the_owner_is_dropped_after_it_is_unpinned(rig: &Rig) -> Outcome {
+    let (address, unpinned) = (std::sync::OnceLock::new(), Flag::default());
+    let owner = Owner::new(OnDrop::new(|| {
+        if !is_pinned(rig, std::ptr::without_provenance::<u8>(*address.wait())).unwrap() {
+            unpinned.raise();
+        }
+    }));
+    let pinned = register(rig.device(), owner).map_err(cuda_pinned::Error::from)?;
+    address.get_or_init(|| pinned.as_ptr().addr());
+    drop(pinned);
+    assert!(unpinned.is_raised());
+    Ok(())
+}
+
+fn read_only_memory_uploads_and_is_no_destination(rig: &Rig) -> Outcome {
+    let (stream, _host, dev) = setup(rig)?;
+    let pinned = register_with(rig.device(), values(), RegisterFlags::READ_ONLY)?;
+    let mut pinned = refused(stream.download(&dev, pinned), ErrorKind::ReadOnly);
+    let part = stream.scope(|s| s.download(dev.slice(5..)?, &mut pinned[5..]));
+    assert_eq!(kind(part), ErrorKind::ReadOnly);
+    stream.upload(pinned, &dev)?.wait()?;
+    assert_eq!(read(&stream, &dev)?, values());
+    Ok(())
+}
+
+fn read_only_is_enforced_where_the_device_lacks_it(rig: &Rig) -> Outcome {
+    read_only_memory_uploads_and_is_no_destination(rig)
+}
+
+fn a_read_only_pin_sees_later_writes_to_fresh_pages(rig: &Rig) -> Outcome {
+    // Above the allocator's largest threshold for a mapping, so the pages are untouched.
+    const LEN: usize = 33 << 20;
+    let (stream, dev) = (
+        Stream::new(rig.device())?,
+        DeviceBuf::zeroed(rig.device(), 64)?,
+    );
+    let mut pinned = register_with(rig.device(), vec![0u8; LEN], RegisterFlags::READ_ONLY)?;
+    pinned[LEN / 2..][..64].fill(7);
+    stream
+        .upload_range(pinned, LEN / 2..LEN / 2 + 64, &dev)?
+        .wait()?;
+    assert_eq!(read(&stream, &dev)?, [7; 64]);
+    Ok(())
+}
+
+fn a_slice_is_pinned_for_a_closure_on_every_way_out(rig: &Rig) -> Outcome {
+    let (gpu, flags, mut values) = (rig.device(), RegisterFlags::default(), values());
+    assert!(with_registered(gpu, &values, flags, |slice| is_pinned(
+        rig, &slice[0]
+    ))??);
+    assert!(with_registered_mut(gpu, &mut values, flags, |slice| {
+        is_pinned(rig, &slice[0])
+    })??);
+    assert!(unwinds(|| with_registered(
+        gpu,
+        &values,
+        flags,
+        |_| unwind::<()>()
+    )));
+    assert!(unwinds(|| with_registered_mut(
+        gpu,
+        &mut values,
+        flags,
+        |_| unwind::<()>()
+    )));
+    assert!(!is_pinned(rig, &values[0])?);
+    Ok(())
+}
+
+/// Two small heap blocks, one shared and one not, often lie in one page like this.
+fn share_a_page(rig: &Rig, read_only_first: bool) -> Outcome {
+    let (gpu, flags) = (rig.device(), RegisterFlags::default());
+    let (stream, dev) = (Stream::new(gpu)?, DeviceBuf::zeroed(gpu, 1000)?);
+    let (mut pages, mut expected) = (Pages::random(), Pages::random());
+    expected.0.copy_within(..1000, 1000);
+    let (source, destination) = pages.0[..2000].split_at_mut(1000);
+    let copy = |source: &[u8], destination: &mut [u8]| {
+        stream.scope(|s| {
+            s.upload(source, &dev)
+                .and_then(|()| s.download(&dev, destination))
+        })
+    };
+    if read_only_first {
+        with_registered(gpu, source, flags, |source| {
+            with_registered_mut(gpu, destination, flags, |destination| {
+                copy(source, destination)
+            })
+        })???;
+    } else {
+        with_registered_mut(gpu, destination, flags, |destination| {
+            with_registered(gpu, source, flags, |source| copy(source, destination))
+        })???;
+    }
+    Ok(cuda_pinned_rig::data::compare(&pages.0, &expected.0)?)
+}
+
+fn a_writable_pin_works_in_a_page_pinned_read_only_before(rig: &Rig) -> Outcome {
+    share_a_page(rig, true)
+}
+
+fn a_writable_pin_works_in_a_page_pinned_read_only_after(rig: &Rig) -> Outcome {
+    share_a_page(rig, false)
+}
+
+fn a_shared_pin_waits_for_copies_from_a_clone(rig: &Rig) -> Outcome {
+    let (stream, _host, dev) = setup(rig)?;
+    let shared = Arc::<[u32]>::from(values());
+    let pinned = register(rig.device(), shared.clone())?;
+    let hold = rig.hold_at_most(&stream, MOMENT)?;
+    stream.scope(|s| {
+        s.upload(&shared, &dev)?;
+        pinned.unregister()?;
+        assert!(hold.timed_out());
+        Ok(())
+    })?;
+    assert_eq!(read(&stream, &dev)?, values());
+    Ok(())
+}
+
+fn a_failed_copy_may_drop_the_registration_that_it_read(rig: &Rig) -> Outcome {
+    let (stream, shared) = (Stream::new(rig.device())?, Arc::<[u32]>::from(values()));
+    let dev = foreign_view(rig, register(rig.device(), shared.clone())?)?;
+    crate::fixture::sim(rig).inject(cuda_pinned::sim::Failure::of("cudaMemcpyAsync"));
+    assert_eq!(
+        kind(stream.scope(|s| s.upload(&shared, dev))),
+        ErrorKind::OutOfMemory
+    );
+    assert!(!is_pinned(rig, &shared[0])?);
+    Ok(())
+}
