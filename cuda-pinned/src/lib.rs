@@ -21,6 +21,7 @@
 
 mod device;
 mod error;
+mod interop;
 mod memory;
 mod os;
 mod pool;
