@@ -22,6 +22,7 @@
 mod device;
 mod error;
 mod interop;
+pub mod gather;
 mod memory;
 mod os;
 mod pool;

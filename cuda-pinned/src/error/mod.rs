@@ -33,6 +33,8 @@ pub enum ErrorKind {
     LengthMismatch,
     /// A range does not lie within its buffer.
     OutOfBounds,
+    /// Two pieces of one call would write the same memory.
+    Overlap,
     /// An address or a size is not a multiple of what it must be.
     Misaligned,
     /// The destination of a copy is read-only.

@@ -5,6 +5,7 @@
 //! provenance is exposed.
 
 pub(crate) mod cudart;
+pub(crate) mod gather;
 
 use std::io;
 use std::path::PathBuf;
@@ -99,7 +100,7 @@ pub(crate) struct Versions {
 ///
 /// Calls from `host_alloc` on act on the context that is current on the calling thread. An
 /// `unsafe` method has the contract of the C call that it names, and its handles must be live.
-pub(crate) trait Runtime: Send + Sync + 'static {
+pub(crate) trait Runtime: gather::GatherCalls + Send + Sync + 'static {
     fn is_simulated(&self) -> bool;
     fn versions(&self) -> Versions;
 

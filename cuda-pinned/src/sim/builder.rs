@@ -27,6 +27,7 @@ pub struct SimBuilder {
     pub(super) device_memory: usize,
     pub(super) host_register: bool,
     pub(super) read_only_register: bool,
+    pub(super) batch_copy: bool,
     pub(super) pageable_access: bool,
     pub(super) stalling_releases: bool,
 }
@@ -39,6 +40,7 @@ impl Default for SimBuilder {
             device_memory: (1usize << 30).saturating_mul(32),
             host_register: true,
             read_only_register: true,
+            batch_copy: true,
             pageable_access: false,
             stalling_releases: false,
         }
@@ -75,6 +77,12 @@ impl SimBuilder {
     /// Whether memory can be registered as read-only. It can by default.
     pub fn read_only_register(mut self, supported: bool) -> Self {
         self.read_only_register = supported;
+        self
+    }
+
+    /// Whether the driver has the batch copy of CUDA 12.8. It has by default.
+    pub fn batch_copy(mut self, supported: bool) -> Self {
+        self.batch_copy = supported;
         self
     }
 

@@ -37,7 +37,7 @@ impl Drop for Simulator {
 /// # Safety
 ///
 /// `from` must be readable and `to` writable for `bytes`.
-unsafe fn move_bytes(from: usize, to: usize, bytes: usize) {
+pub(super) unsafe fn move_bytes(from: usize, to: usize, bytes: usize) {
     let from = ptr::with_exposed_provenance::<MaybeUninit<u8>>(from);
     // SAFETY: the caller's promise. The copy is untyped, so padding may pass through it.
     unsafe { ptr::copy(from, ptr::with_exposed_provenance_mut(to), bytes) }
@@ -46,7 +46,7 @@ unsafe fn move_bytes(from: usize, to: usize, bytes: usize) {
 /// # Safety
 ///
 /// The host range must be valid until the copy has run or its registration is released.
-unsafe fn copy(
+pub(super) unsafe fn copy(
     state: &mut Locked<'_>,
     stream: RawStream,
     direction: Direction,

@@ -126,7 +126,7 @@ impl Region {
 }
 
 /// Names a region, and no later one at the same address.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Claim {
     start: usize,
     id: usize,

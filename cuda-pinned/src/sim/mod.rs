@@ -34,6 +34,7 @@ mod calls;
 mod context;
 mod failure;
 mod foreign;
+mod gather;
 mod machine;
 mod mapping;
 mod memory;

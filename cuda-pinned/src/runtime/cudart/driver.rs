@@ -4,7 +4,9 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::mem;
 
-use cuda_pinned_sys::v13::{cudaDeviceAttr, cudaError, cudaEvent_t, cudaStream_t};
+use cuda_pinned_sys::v13::{
+    cudaDeviceAttr, cudaError, cudaEvent_t, cudaMemcpyAttributes, cudaStream_t,
+};
 
 use super::{check, output};
 use crate::error::CudaError;
@@ -25,6 +27,26 @@ pub(super) const RANGE_SIZE: c_uint = 12;
 type Context = *mut c_void;
 /// A `CUdevice`.
 type Device = c_int;
+/// A `CUmodule`.
+type Module = *mut c_void;
+/// A `CUfunction`.
+type Function = *mut c_void;
+
+/// What `cudaMemcpyBatchAsync` calls, from CUDA 12.8 on. The runtime changed that function's
+/// arguments under one name and could not be linked without it; the driver gave the new form a new
+/// name, so this one serves every libcudart, loaded or linked. `CUmemcpyAttributes` has the layout
+/// and the values of the runtime's struct.
+type BatchCopy = unsafe extern "C" fn(
+    to: *mut u64,
+    from: *mut u64,
+    bytes: *mut usize,
+    count: usize,
+    attributes: *mut cudaMemcpyAttributes,
+    attribute_starts: *mut usize,
+    attribute_count: usize,
+    failed_at: *mut usize,
+    stream: cudaStream_t,
+) -> cudaError;
 
 macro_rules! driver {
     ($($name:ident($($argument:ty),*);)*) => {
@@ -33,6 +55,7 @@ macro_rules! driver {
         #[allow(non_snake_case)]
         pub(super) struct Driver {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> cudaError,)*
+            pub cuMemcpyBatchAsync: Option<BatchCopy>,
         }
 
         impl Driver {
@@ -44,6 +67,8 @@ macro_rules! driver {
                 Some(Self {
                     // SAFETY: the signature is from `cuda.h`, and the library is never unloaded.
                     $($name: *unsafe { library.get(stringify!($name)) }.ok()?,)*
+                    // SAFETY: as above.
+                    cuMemcpyBatchAsync: unsafe { library.get("cuMemcpyBatchAsync") }.ok().map(|f| *f),
                 })
             }
         }
@@ -66,6 +91,13 @@ driver! {
     cuStreamGetCtx(cudaStream_t, *mut Context);
     cuStreamIsCapturing(cudaStream_t, *mut c_uint);
     cuEventQuery(cudaEvent_t);
+    cuModuleLoadData(*mut Module, *const c_void);
+    cuModuleGetFunction(*mut Function, Module, *const c_char);
+    cuModuleUnload(Module);
+    cuLaunchKernel(
+        Function, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint,
+        cudaStream_t, *mut *mut c_void, *mut *mut c_void
+    );
 }
 
 impl Driver {

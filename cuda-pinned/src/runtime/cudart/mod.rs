@@ -2,6 +2,7 @@
 
 mod calls;
 mod driver;
+mod gather;
 
 use std::ffi::c_int;
 use std::ptr::{self, with_exposed_provenance_mut as pointer};

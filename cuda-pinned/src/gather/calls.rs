@@ -1,0 +1,137 @@
+//! The calls that run a plan, owned and scoped.
+
+use std::ptr;
+
+use super::run::Hosts;
+use super::{Method, Plan};
+use crate::error::{Failed, Result};
+use crate::runtime::Direction;
+use crate::transfer::sealed::Token;
+use crate::transfer::{
+    DeviceDestination, DeviceSource, HostDestination, HostSource, Scope, Stream, Submission,
+    Transfer, Upload,
+};
+
+fn shared<'a, T: 'a, H>(buffers: impl IntoIterator<Item = &'a H>) -> Hosts
+where
+    H: AsRef<[T]> + ?Sized + 'a,
+{
+    Hosts::new(buffers.into_iter().map(|one| ptr::from_ref(one.as_ref())))
+}
+
+impl Stream {
+    /// Starts copying pieces of `sources` into `destinations`. It takes the buffers until the last
+    /// piece has moved. See [`gather`](crate::gather) for an example.
+    ///
+    /// # Errors
+    /// [`OutOfBounds`](crate::ErrorKind::OutOfBounds) if a piece does not lie within its buffers,
+    /// and [`Overlap`](crate::ErrorKind::Overlap) if two would write the same byte; neither moves
+    /// any piece. Otherwise as [`upload`](Self::upload). The buffers come back.
+    pub fn upload_pieces<T: Copy, B: HostSource<T>>(
+        &self,
+        sources: Vec<B>,
+        destinations: impl IntoIterator<Item: DeviceDestination<T>>,
+        plan: impl Into<Plan>,
+    ) -> Result<Upload<Vec<B>>, Failed<Vec<B>>> {
+        let (devices, plan) = (Vec::from_iter(destinations), plan.into());
+        Transfer::start(self, sources, |submission, sources| {
+            let slices = sources.iter().map(|source| source.host_slice(Token(())));
+            // SAFETY: the transfer owns the sources until the work ends, and only shares them.
+            unsafe { plan.run(submission, Direction::Up, &shared(slices), devices) }
+        })
+    }
+
+    /// Starts copying pieces of `sources` into `destinations`. It takes the buffers until the last
+    /// piece has moved. What no piece covers stays as it was.
+    ///
+    /// # Errors
+    /// As [`upload_pieces`](Self::upload_pieces), and [`ReadOnly`](crate::ErrorKind::ReadOnly).
+    pub fn download_pieces<T: Copy, B: HostDestination<T>>(
+        &self,
+        sources: impl IntoIterator<Item: DeviceSource<T>>,
+        destinations: Vec<B>,
+        plan: impl Into<Plan>,
+    ) -> Result<Transfer<Vec<B>>, Failed<Vec<B>>> {
+        let (devices, plan) = (Vec::from_iter(sources), plan.into());
+        Transfer::start(self, destinations, |submission, destinations| {
+            let slices = destinations.iter_mut();
+            let hosts = exclusive(slices.map(|one| one.host_slice_mut(Token(()))));
+            // SAFETY: the transfer owns the destinations until the work ends, and shows none of
+            // them; each is the only way to its elements. A `DeviceSource` holds valid elements.
+            unsafe { plan.run(submission, Direction::Down, &hosts, devices) }
+        })
+    }
+}
+
+fn exclusive<'a, T: 'a, H>(buffers: impl IntoIterator<Item = &'a mut H>) -> Hosts
+where
+    H: AsMut<[T]> + ?Sized + 'a,
+{
+    let slices = buffers.into_iter().map(|one| ptr::from_mut(one.as_mut()));
+    Hosts::new(slices.map(<*mut [T]>::cast_const))
+}
+
+impl<'scope> Scope<'scope, '_> {
+    /// Enqueues copies of pieces of `sources` into `destinations`.
+    ///
+    /// If any source in use is not pinned, the pieces move by [`Method::Loop`].
+    ///
+    /// # Errors
+    /// As [`Stream::upload_pieces`].
+    pub fn upload_pieces<T: Copy + 'scope, H: AsRef<[T]> + ?Sized + 'scope>(
+        &'scope self,
+        sources: impl IntoIterator<Item = &'scope H>,
+        destinations: impl IntoIterator<Item: DeviceDestination<T>>,
+        plan: impl Into<Plan>,
+    ) -> Result<()> {
+        let (hosts, devices, plan) = (shared(sources), Vec::from_iter(destinations), plan.into());
+        // SAFETY: the sources are borrowed for the whole scope, which waits for the work.
+        self.submit(|submission| unsafe { plan.run(submission, Direction::Up, &hosts, devices) })
+    }
+
+    /// Enqueues copies of pieces of `sources` into `destinations`.
+    ///
+    /// ```
+    /// use cuda_pinned::gather::Piece;
+    /// use cuda_pinned::{DeviceBuf, PinnedBuf, Stream};
+    /// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
+    /// let (stream, dev) = (Stream::new(&gpu)?, DeviceBuf::<u32>::zeroed(&gpu, 100)?);
+    /// let mut host = PinnedBuf::from_slice(&gpu, &[1; 5])?;
+    /// let pieces = [Piece::new(1).device(0, 50), Piece::new(2).host(0, 3)];
+    /// stream.scope(|s| s.download_pieces([&dev], [&mut host], pieces))?;
+    /// assert_eq!(host[..], [0, 1, 1, 0, 0]);
+    /// # Ok::<(), cuda_pinned::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Stream::download_pieces`].
+    pub fn download_pieces<T: Copy + 'scope, H: AsMut<[T]> + ?Sized + 'scope>(
+        &'scope self,
+        sources: impl IntoIterator<Item: DeviceSource<T>>,
+        destinations: impl IntoIterator<Item = &'scope mut H>,
+        plan: impl Into<Plan>,
+    ) -> Result<()> {
+        let (devices, plan) = (Vec::from_iter(sources), plan.into());
+        let hosts = exclusive(destinations);
+        // SAFETY: each destination is borrowed exclusively for the whole scope, which waits for
+        // the work. A `DeviceSource` holds valid elements.
+        self.submit(|submission| unsafe { plan.run(submission, Direction::Down, &hosts, devices) })
+    }
+}
+
+impl Plan {
+    /// The method that a run on `stream` with these host buffers would use. It moves nothing, and
+    /// loads the kernel if that run would.
+    ///
+    /// # Errors
+    /// [`OutOfBounds`](crate::ErrorKind::OutOfBounds) for the host side,
+    /// [`Capturing`](crate::ErrorKind::Capturing), or if the context is lost.
+    pub fn method<'a, T: 'a, H: AsRef<[T]> + ?Sized + 'a>(
+        &self,
+        stream: &Stream,
+        hosts: impl IntoIterator<Item = &'a H>,
+    ) -> Result<Method> {
+        let hosts = shared(hosts);
+        self.choose(&mut Submission::new(stream), &hosts)
+    }
+}

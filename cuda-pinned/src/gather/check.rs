@@ -1,0 +1,272 @@
+//! Bounds and overlaps: what is worked out once for a list of pieces, and what is left for a run.
+#![forbid(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use super::plan::{Piece, Place};
+use crate::error::{Error, ErrorKind, Result};
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Side {
+    Host,
+    Device,
+}
+
+impl Side {
+    #[inline]
+    fn of(self, piece: &Piece) -> Place {
+        match self {
+            Self::Host => piece.host,
+            Self::Device => piece.device,
+        }
+    }
+
+    fn buffer(self) -> &'static str {
+        match self {
+            Self::Host => "host buffer",
+            Self::Device => "device view",
+        }
+    }
+}
+
+#[derive(Default)]
+struct Facts {
+    last_index: usize,
+    /// Made only once a call has brought that many buffers, so a wild index allocates nothing.
+    usage: OnceLock<Usage>,
+    overlap: OnceLock<Option<[usize; 2]>>,
+}
+
+struct Usage {
+    /// For each buffer, from the first element in use to the last. `0..0` if there is none.
+    spans: Vec<Range<usize>>,
+    /// Whether each piece starts after all the earlier ones in its buffer have ended.
+    ascending: bool,
+    overflows: bool,
+}
+
+pub(super) struct Pieces {
+    all: Vec<Piece>,
+    /// Of those that are not empty.
+    pub count: usize,
+    /// It saturates.
+    pub elements: usize,
+    sides: [Facts; 2],
+}
+
+impl Pieces {
+    pub fn new(all: Vec<Piece>) -> Self {
+        let (mut count, mut elements) = (0, 0usize);
+        let (mut host, mut device) = (Facts::default(), Facts::default());
+        for piece in all.iter().filter(|piece| piece.len > 0) {
+            count += 1;
+            elements = elements.saturating_add(piece.len);
+            host.last_index = host.last_index.max(piece.host.index);
+            device.last_index = device.last_index.max(piece.device.index);
+        }
+        Self {
+            all,
+            count,
+            elements,
+            sides: [host, device],
+        }
+    }
+
+    /// Those that are not empty, each with its number in the user's list.
+    #[inline]
+    pub fn numbered(&self) -> impl Iterator<Item = (usize, &Piece)> {
+        self.all.iter().enumerate().filter(|(_, p)| p.len > 0)
+    }
+
+    /// Checks that every piece lies within its buffer, and gives each buffer's span. Buffers after
+    /// the last one in use have none.
+    pub fn fit(&self, side: Side, lengths: &[usize]) -> Result<&[Range<usize>]> {
+        if self.count == 0 {
+            return Ok(&[]);
+        }
+        if self.sides[side as usize].last_index < lengths.len() {
+            let usage = self.usage(side);
+            let mut spans = usage.spans.iter().zip(lengths);
+            if !usage.overflows && spans.all(|(span, &len)| span.end <= len) {
+                return Ok(&usage.spans);
+            }
+        }
+        Err(self.out_of_bounds(side, lengths))
+    }
+
+    fn usage(&self, side: Side) -> &Usage {
+        let facts = &self.sides[side as usize];
+        facts.usage.get_or_init(|| {
+            let mut spans = vec![0..0; facts.last_index + 1];
+            let (mut ascending, mut overflows) = (true, false);
+            for (_, piece) in self.numbered() {
+                let Place { index, offset } = side.of(piece);
+                let (end, wrapped) = offset.overflowing_add(piece.len);
+                let span = &mut spans[index];
+                overflows |= wrapped;
+                ascending &= offset >= span.end;
+                *span = match span.end {
+                    0 => offset..end,
+                    _ => span.start.min(offset)..span.end.max(end),
+                };
+            }
+            Usage {
+                spans,
+                ascending,
+                overflows,
+            }
+        })
+    }
+
+    #[cold]
+    fn out_of_bounds(&self, side: Side, lengths: &[usize]) -> Error {
+        let (buffer, given) = (side.buffer(), lengths.len());
+        let message = self.numbered().find_map(|(number, piece)| {
+            let Place { index, offset } = side.of(piece);
+            let end = offset as u128 + piece.len as u128;
+            match lengths.get(index) {
+                None => Some(format!(
+                    "piece {number} is in {buffer} {index}, and the call has {given} of them"
+                )),
+                Some(&len) if end > len as u128 => Some(format!(
+                    "piece {number} is at {offset}..{end} in {buffer} {index}, \
+                     which has {len} elements"
+                )),
+                Some(_) => None,
+            }
+        });
+        Error::new(ErrorKind::OutOfBounds, message.unwrap_or_default())
+    }
+
+    /// Refuses pieces that share an element of one buffer. They have been found to [`fit`].
+    ///
+    /// [`fit`]: Self::fit
+    pub fn require_disjoint(&self, side: Side) -> Result<()> {
+        let overlap = self.sides[side as usize].overlap.get_or_init(|| {
+            if self.count == 0 || self.usage(side).ascending {
+                return None;
+            }
+            // Puts the buffers far apart on one line.
+            self.overlap(|piece| {
+                let Place { index, offset } = side.of(piece);
+                let start = (index as u128) << usize::BITS | offset as u128;
+                start..start + piece.len as u128
+            })
+        });
+        overlap.map_or(Ok(()), |pair| Err(overlapping(pair, side.buffer())))
+    }
+
+    /// Refuses pieces that share a byte because their device views do. `spans` are those views',
+    /// and no pieces of a single view overlap.
+    pub fn require_disjoint_views(
+        &self,
+        spans: &[Range<usize>],
+        addresses: &[usize],
+        size: usize,
+    ) -> Result<()> {
+        let in_bytes = |address: usize, elements: Range<usize>| {
+            address + elements.start * size..address + elements.end * size
+        };
+        let used = spans.iter().zip(addresses).filter(|(s, _)| !s.is_empty());
+        let views = used.map(|(span, &address)| in_bytes(address, span.clone()));
+        if !any_overlap(views.collect()) {
+            return Ok(());
+        }
+        let overlap = self.overlap(|&Piece { device, len, .. }| {
+            in_bytes(addresses[device.index], device.offset..device.offset + len)
+        });
+        overlap.map_or(Ok(()), |pair| {
+            Err(overlapping(pair, "device allocation, through two views"))
+        })
+    }
+
+    /// The numbers of two pieces whose ranges overlap.
+    fn overlap<K: Ord + Copy>(&self, range: impl Fn(&Piece) -> Range<K>) -> Option<[usize; 2]> {
+        let mut starts = Vec::with_capacity(self.count);
+        starts.extend(self.numbered().map(|(number, p)| (range(p).start, number)));
+        starts.sort_unstable_by_key(|&(start, _)| start);
+        let pair = starts
+            .windows(2)
+            .find(|pair| range(&self.all[pair[0].1]).end > pair[1].0)?;
+        Some([pair[0].1.min(pair[1].1), pair[0].1.max(pair[1].1)])
+    }
+}
+
+fn any_overlap(mut ranges: Vec<Range<usize>>) -> bool {
+    ranges.sort_unstable_by_key(|range| range.start);
+    ranges.windows(2).any(|pair| pair[0].end > pair[1].start)
+}
+
+#[cold]
+fn overlapping([one, other]: [usize; 2], place: &str) -> Error {
+    let message = format!(
+        "pieces {one} and {other} write the same part of a {place}, and would race; \
+         move them in separate calls"
+    );
+    Error::new(ErrorKind::Overlap, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether a byte would be written twice, found by writing them all.
+    fn collide(ranges: impl Iterator<Item = Range<usize>>) -> bool {
+        let mut written = std::collections::HashSet::new();
+        ranges.flatten().any(|byte| !written.insert(byte))
+    }
+
+    #[test]
+    fn the_checks_agree_with_marking_every_byte() {
+        let mut rng = fastrand::Rng::with_seed(6);
+        let mut outcomes = [0; 4];
+        for _ in 0..4000 {
+            let all = Vec::from_iter((0..rng.usize(0..6)).map(|_| {
+                Piece::new(rng.usize(0..6)).device(rng.usize(0..31) / 10, rng.usize(0..20))
+            }));
+            let lengths = [(); 3].map(|()| rng.usize(18..30));
+            let addresses = [(); 3].map(|()| rng.usize(0..60));
+            let real = || all.iter().filter(|piece| piece.len > 0);
+            let at = |base: usize, p: &Piece| {
+                base + 2 * p.device.offset..base + 2 * (p.device.offset + p.len)
+            };
+            let expected = if real()
+                .any(|p| p.device.index > 2 || p.device.offset + p.len > lengths[p.device.index])
+            {
+                0
+            } else if collide(real().map(|p| at(1000 * p.device.index, p))) {
+                1
+            } else if collide(real().map(|p| at(addresses[p.device.index], p))) {
+                2
+            } else {
+                3
+            };
+
+            let pieces = Pieces::new(all.clone());
+            let found = match pieces.fit(Side::Device, &lengths) {
+                Err(_) => 0,
+                Ok(_) if pieces.require_disjoint(Side::Device).is_err() => 1,
+                Ok(spans) if pieces.require_disjoint_views(spans, &addresses, 2).is_err() => 2,
+                Ok(_) => 3,
+            };
+            assert_eq!(found, expected, "{all:?} {lengths:?} {addresses:?}");
+            outcomes[found] += 1;
+        }
+        assert!(outcomes.iter().all(|&n| n > 100), "{outcomes:?}");
+    }
+
+    #[test]
+    fn wild_numbers_are_out_of_bounds() {
+        for piece in [
+            Piece::new(1).host(usize::MAX, 0),
+            Piece::new(2).host(0, usize::MAX),
+            Piece::new(usize::MAX).host(0, 1),
+        ] {
+            let pieces = Pieces::new(vec![Piece::new(0), piece]);
+            let error = pieces.fit(Side::Host, &[usize::MAX]).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::OutOfBounds);
+            assert!(error.to_string().starts_with("piece 1 "), "{error}");
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! Loading the kernel, once for each device.
+#![forbid(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use crate::device::{Cuda, Device};
+use crate::error::Result;
+use crate::runtime::gather::RawKernel;
+use crate::sync::unpoisoned;
+
+/// What the last attempt to load gave. A lock for each device, since loading can take long.
+type Attempt = Arc<Mutex<Option<Result<RawKernel>>>>;
+
+#[derive(Default)]
+struct Attempts(Mutex<BTreeMap<usize, Attempt>>);
+
+/// Loads the kernel for `device` now, unless it is loaded.
+///
+/// Otherwise the first call that wants the kernel loads it. That compiles it, and can wait for
+/// every kernel that is running on the device, so a server calls this as it starts.
+///
+/// # Errors
+/// Why the driver refuses the kernel. Pieces then move by the other [`Method`](super::Method)s,
+/// and nothing but this function tries again.
+pub fn load_kernel(device: &Device) -> Result<()> {
+    load(&device.enter()?, true).map(drop)
+}
+
+/// The kernel, or `None` if it does not load.
+pub(super) fn available(cuda: &Cuda<'_>) -> Result<Option<RawKernel>> {
+    match load(cuda, false) {
+        Err(error) if error.ends_all_work() => Err(error),
+        loaded => Ok(loaded.ok()),
+    }
+}
+
+fn load(cuda: &Cuda<'_>, retry: bool) -> Result<RawKernel> {
+    let device = cuda.device();
+    let all = device.driver().extensions.get::<Attempts>();
+    let attempt = Arc::clone(
+        unpoisoned(all.0.lock())
+            .entry(device.ordinal())
+            .or_default(),
+    );
+    let mut attempt = unpoisoned(attempt.lock());
+    attempt.take_if(|last| retry && last.is_err());
+    attempt
+        .get_or_insert_with(|| cuda.call("cuModuleLoadData", |rt| rt.load_gather_kernel()))
+        .clone()
+}

@@ -1,0 +1,174 @@
+//! One run of a plan: the checks that need its buffers, and then the work.
+
+use std::ops::Range;
+
+use super::check::Side;
+use super::method::Route;
+use super::table::{Located, for_each_launch};
+use super::{Method, Plan};
+use crate::error::Result;
+use crate::memory::Pinned;
+use crate::runtime::Direction;
+use crate::transfer::Submission;
+use crate::transfer::sealed::Bind;
+
+/// A run's host buffers.
+pub(super) struct Hosts {
+    addresses: Vec<usize>,
+    lengths: Vec<usize>,
+    /// Of an element.
+    size: usize,
+}
+
+impl Hosts {
+    pub fn new<T>(slices: impl Iterator<Item = *const [T]>) -> Self {
+        let (addresses, lengths) = slices
+            .map(|slice| (slice.expose_provenance(), slice.len()))
+            .unzip();
+        Self {
+            addresses,
+            lengths,
+            size: size_of::<T>(),
+        }
+    }
+
+    /// Where kernels reach each buffer, or `None` if the span of one does not lie in a single pin.
+    fn mapped(
+        &self,
+        submission: &mut Submission<'_>,
+        spans: &[Range<usize>],
+        direction: Direction,
+    ) -> Result<Option<Vec<usize>>> {
+        /// Buffers from a pool come from a few pins, in any order.
+        const REMEMBERED: usize = 8;
+        let mut recent = Vec::<Pinned>::with_capacity(REMEMBERED);
+        let mut mapped = Vec::with_capacity(spans.len());
+        for (span, &address) in spans.iter().zip(&self.addresses) {
+            let (skipped, bytes) = (span.start * self.size, span.len() * self.size);
+            if bytes == 0 {
+                mapped.push(0);
+                continue;
+            }
+            let start = address + skipped;
+            let pin = match recent.iter().find(|pin| pin.holds(start, bytes)) {
+                Some(&pin) => pin,
+                None => match submission.pin_at(start, direction)? {
+                    Some(pin) if pin.holds(start, bytes) => {
+                        recent.truncate(REMEMBERED - 1);
+                        recent.insert(0, pin);
+                        pin
+                    }
+                    _ => return Ok(None),
+                },
+            };
+            mapped.push(pin.device_address(start).wrapping_sub(skipped));
+        }
+        Ok(Some(mapped))
+    }
+}
+
+impl Plan {
+    /// The pieces, in buffers that start at these addresses.
+    fn located<'a>(
+        &'a self,
+        hosts: &'a [usize],
+        devices: &'a [usize],
+        size: usize,
+    ) -> impl Iterator<Item = Located> + 'a {
+        self.pieces.numbered().map(move |(_, piece)| Located {
+            host: hosts[piece.host.index].wrapping_add(piece.host.offset * size),
+            device: devices[piece.device.index] + piece.device.offset * size,
+            bytes: piece.len * size,
+        })
+    }
+
+    pub(super) fn choose(&self, submission: &mut Submission<'_>, hosts: &Hosts) -> Result<Method> {
+        submission.device().refuse_if_forked()?;
+        let spans = self.pieces.fit(Side::Host, &hosts.lengths)?;
+        Ok(match hosts.mapped(submission, spans, Direction::Up)? {
+            Some(_) => Route::choose(submission, self, hosts.size)?.method(),
+            None => Method::Loop,
+        })
+    }
+
+    /// Checks, binds and enqueues.
+    ///
+    /// # Safety
+    /// `hosts` are slices of `T` that stay as the direction needs until the work ends: unwritten
+    /// going up; unused, and apart from each other, coming down. Coming down, `devices` hold valid
+    /// elements.
+    pub(super) unsafe fn run<'a, T>(
+        &self,
+        submission: &mut Submission<'a>,
+        direction: Direction,
+        hosts: &Hosts,
+        devices: Vec<impl Bind<T> + 'a>,
+    ) -> Result<()> {
+        // First, since a plan's memory of its checks is behind locks.
+        submission.device().refuse_if_forked()?;
+        let (pieces, size) = (&*self.pieces, size_of::<T>());
+        let host_spans = pieces.fit(Side::Host, &hosts.lengths)?;
+        let lengths = Vec::from_iter(devices.iter().map(Bind::elements));
+        let device_spans = pieces.fit(Side::Device, &lengths)?;
+        pieces.require_disjoint(match direction {
+            Direction::Up => Side::Device,
+            Direction::Down => Side::Host,
+        })?;
+        if pieces.count == 0 || size == 0 {
+            return Ok(());
+        }
+        let mapped = hosts.mapped(submission, host_spans, direction)?;
+        let route = if mapped.is_some() {
+            Route::choose(submission, self, size)?
+        } else {
+            // A buffer that is not one pin may hold several, each with its own terms.
+            for (_, piece) in pieces.numbered() {
+                let address = hosts.addresses[piece.host.index] + piece.host.offset * size;
+                submission.host(address, direction)?;
+            }
+            Route::Loop
+        };
+
+        let mut bound = Vec::with_capacity(devices.len());
+        for device in devices {
+            bound.push(device.bind(submission)?);
+        }
+        if direction == Direction::Up && device_spans.len() > 1 {
+            pieces.require_disjoint_views(device_spans, &bound, size)?;
+        }
+
+        let mut copies = self.located(&hosts.addresses, &bound, size);
+        match (route, &mapped) {
+            (Route::Kernel(kernel), Some(mapped)) => {
+                let pieces = self.located(mapped, &bound, size);
+                for_each_launch(pieces, direction, &self.options, |launch, bytes| {
+                    // SAFETY: each piece lies in bound device memory and in a pin that the device
+                    // reaches, for which the caller vouches. No two write the same byte.
+                    submission.enqueue("cuLaunchKernel", bytes, |rt, stream| unsafe {
+                        rt.launch_gather(kernel, launch, stream)
+                    })
+                })
+            }
+            (Route::Batch, _) => {
+                let (mut host, mut device, mut bytes): (Vec<_>, Vec<_>, Vec<_>) = copies
+                    .map(|copy| (copy.host as u64, copy.device as u64, copy.bytes))
+                    .collect();
+                let (to, from) = match direction {
+                    Direction::Up => (&mut device, &mut host),
+                    Direction::Down => (&mut host, &mut device),
+                };
+                let total = pieces.elements.saturating_mul(size);
+                // SAFETY: each piece lies in bound device memory and in one of `hosts`, for which
+                // the caller vouches. No two write the same byte, and none reads what one writes.
+                submission.enqueue("cuMemcpyBatchAsync", total, |rt, stream| unsafe {
+                    rt.copy_batch(to, from, &mut bytes, stream)
+                })
+            }
+            // SAFETY: each piece lies in bound device memory and in one of `hosts`, for which the
+            // caller vouches.
+            _ => copies.try_for_each(|copy| unsafe {
+                submission.copy(direction, copy.host, copy.device, copy.bytes)
+            }),
+        }
+    }
+}

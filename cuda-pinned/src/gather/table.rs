@@ -1,0 +1,114 @@
+//! Packing pieces into the kernel's tables.
+//!
+//! A table travels as the kernel's parameter, so no memory has to outlive the launch, and the GPU
+//! copies the pieces of one table while the CPU fills the next.
+#![forbid(unsafe_code)]
+
+use super::plan::Options;
+use crate::error::Result;
+use crate::runtime::Direction;
+use crate::runtime::gather::{Entry, LANES, LARGE_TABLE, LINE, Launch, TILE};
+
+/// Longer pieces are split, so that the kernel can count in 32 bits.
+const MAX_ENTRY: usize = 1 << 30;
+const _: () = assert!(LARGE_TABLE * (MAX_ENTRY / TILE + 1) < 1 << 31);
+
+/// A piece by its addresses. It is not empty.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Located {
+    pub host: usize,
+    pub device: usize,
+    pub bytes: usize,
+}
+
+/// Gives `launch` each table in turn, with the bytes that it moves.
+pub(super) fn for_each_launch(
+    pieces: impl Iterator<Item = Located>,
+    direction: Direction,
+    options: &Options,
+    mut launch: impl FnMut(Launch<'_>, usize) -> Result<()>,
+) -> Result<()> {
+    let most = pieces.size_hint().1.unwrap_or(LARGE_TABLE);
+    let mut entries = Vec::<Entry>::with_capacity(options.per_launch.min(most));
+    let mut flush = |entries: &[Entry]| {
+        let Some(last) = entries.last() else {
+            return Ok(());
+        };
+        let threads = options.threads;
+        let blocks = last.tiles_end.div_ceil(threads / LANES);
+        // The kernel numbers its threads in 32 bits.
+        let blocks = blocks.min(options.max_blocks).min(u32::MAX / threads);
+        let table = Launch {
+            direction,
+            entries,
+            blocks,
+            threads,
+        };
+        launch(table, entries.iter().map(|e| e.bytes as usize).sum())
+    };
+    let mut tiles_end = 0;
+    for mut rest in pieces {
+        while rest.bytes > 0 {
+            let bytes = rest.bytes.min(MAX_ENTRY);
+            tiles_end += (rest.host % LINE + bytes).div_ceil(TILE) as u32;
+            entries.push(Entry {
+                host: rest.host as u64,
+                device: rest.device as u64,
+                bytes: bytes as u32,
+                tiles_end,
+            });
+            rest = Located {
+                host: rest.host + bytes,
+                device: rest.device + bytes,
+                bytes: rest.bytes - bytes,
+            };
+            if entries.len() == options.per_launch {
+                flush(&entries)?;
+                entries.clear();
+                tiles_end = 0;
+            }
+        }
+    }
+    flush(&entries)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gather::Plan;
+
+    /// The entries and blocks of each launch, for pieces given as host address and size.
+    fn launches(pieces: &[(usize, usize)], plan: Plan) -> Vec<(Vec<Entry>, u32)> {
+        let pieces = pieces.iter().map(|&(host, bytes)| Located {
+            host,
+            device: 0,
+            bytes,
+        });
+        let mut seen = Vec::new();
+        for_each_launch(pieces, Direction::Up, &plan.options, |launch, _| {
+            seen.push((launch.entries.to_vec(), launch.blocks));
+            Ok(())
+        })
+        .unwrap();
+        seen
+    }
+
+    #[test]
+    fn a_piece_past_32_bits_is_split() {
+        let seen = launches(&[(5, (4 << 30) + 7)], Plan::new([]));
+        let parts = seen[0].0.iter().map(|e| (e.host, e.device, e.bytes));
+        let expected = (0..5).map(|i| ((i << 30) + 5, i << 30, if i < 4 { 1 << 30 } else { 7 }));
+        assert!(parts.eq(expected), "{seen:?}");
+    }
+
+    #[test]
+    fn blocks_follow_the_tiles_up_to_the_cap() {
+        let plan = Plan::new([]).threads_per_block(1).max_blocks(5);
+        let pieces = [(0, TILE), (LINE + 1, TILE), (0, 100 * TILE)];
+        let seen = launches(&pieces, plan.pieces_per_launch(2));
+        let shapes = seen.iter().map(|(entries, blocks)| {
+            (Vec::from_iter(entries.iter().map(|e| e.tiles_end)), *blocks)
+        });
+        assert_eq!(Vec::from_iter(shapes), [(vec![1, 3], 3), (vec![100], 5)]);
+    }
+}
