@@ -4,6 +4,7 @@
 mod frame;
 
 mod alloc;
+mod gather;
 
 pub use frame::{Options, run};
 
@@ -11,4 +12,5 @@ pub use frame::{Options, run};
 #[rustfmt::skip]
 const ALL: &[frame::Benchmark] = &[
     alloc::BENCHMARK,
+    gather::BENCHMARK,
 ];

@@ -17,6 +17,7 @@ mod pages;
 mod process;
 mod raw_calls;
 mod registration;
+mod gather;
 mod rig;
 mod scopes;
 mod surface;
@@ -38,6 +39,7 @@ fn main() -> std::process::ExitCode {
         raw_calls::cases,
         registration::cases,
         scopes::cases,
+        gather::cases,
         rig::cases,
         surface::cases,
     ])

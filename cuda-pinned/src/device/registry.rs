@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
 use std::thread::{self, ThreadId};
 
@@ -94,20 +95,45 @@ impl Region {
 }
 
 #[derive(Default)]
-pub(crate) struct Registry(RwLock<BTreeMap<usize, Arc<Region>>>);
+pub(crate) struct Registry {
+    regions: RwLock<BTreeMap<usize, Arc<Region>>>,
+    gaps_begun: AtomicUsize,
+    gaps_ended: AtomicUsize,
+}
+
+/// A time in which shared memory is pinned and not listed, because its pin is being made or
+/// released. It looks like another library's then, though no borrow keeps it pinned.
+pub(crate) struct Gap<'a>(&'a Registry);
+
+impl Drop for Gap<'_> {
+    fn drop(&mut self) {
+        self.0.gaps_ended.fetch_add(1, SeqCst);
+    }
+}
 
 impl Registry {
+    pub fn gap(&self) -> Gap<'_> {
+        self.gaps_begun.fetch_add(1, SeqCst);
+        Gap(self)
+    }
+
+    /// Runs `look`, and says whether a [`Gap`] was open at any time meanwhile.
+    pub fn watch_gaps<R>(&self, look: impl FnOnce() -> R) -> (R, bool) {
+        let ended = self.gaps_ended.load(SeqCst);
+        (look(), self.gaps_begun.load(SeqCst) != ended)
+    }
+
     pub fn insert(&self, region: &Arc<Region>) {
-        unpoisoned(self.0.write()).insert(region.start, Arc::clone(region));
+        unpoisoned(self.regions.write()).insert(region.start, Arc::clone(region));
     }
 
     pub fn remove(&self, region: &Region) {
-        unpoisoned(self.0.write()).remove(&region.start);
+        unpoisoned(self.regions.write()).remove(&region.start);
     }
 
     /// The region that holds the byte at `address`.
     pub fn find(&self, address: usize) -> Option<Arc<Region>> {
-        let regions = unpoisoned(self.0.read());
+        let regions = unpoisoned(self.regions.read());
         let (_, region) = regions.range(..=address).next_back()?;
         (address - region.start < region.bytes).then(|| Arc::clone(region))
     }

@@ -144,7 +144,7 @@ impl Pieces {
     /// [`fit`]: Self::fit
     pub fn require_disjoint(&self, side: Side) -> Result<()> {
         let overlap = self.sides[side as usize].overlap.get_or_init(|| {
-            if self.count == 0 || self.usage(side).ascending {
+            if self.count == 0 || self.usage(side).ascending || self.sorts_apart(side) {
                 return None;
             }
             // Puts the buffers far apart on one line.
@@ -155,6 +155,32 @@ impl Pieces {
             })
         });
         overlap.map_or(Ok(()), |pair| Err(overlapping(pair, side.buffer())))
+    }
+
+    /// The quick way to show that no pieces overlap: it sorts plain words, each a piece's start and
+    /// its number. Also `false` if those do not fit in a word.
+    fn sorts_apart(&self, side: Side) -> bool {
+        let bits = self.all.len().ilog2() + 1;
+        // The buffers are laid end to end.
+        let mut total = 0u64;
+        let bases = Vec::from_iter(self.usage(side).spans.iter().map(|span| {
+            let base = total;
+            total = total.saturating_add(span.end as u64);
+            base
+        }));
+        if total.leading_zeros() < bits {
+            return false;
+        }
+        let mut words = Vec::with_capacity(self.count);
+        words.extend(self.numbered().map(|(number, piece)| {
+            let Place { index, offset } = side.of(piece);
+            (bases[index] + offset as u64) << bits | number as u64
+        }));
+        words.sort_unstable();
+        words.windows(2).all(|pair| {
+            let len = self.all[(pair[0] & ((1 << bits) - 1)) as usize].len;
+            (pair[0] >> bits) + len as u64 <= pair[1] >> bits
+        })
     }
 
     /// Refuses pieces that share a byte because their device views do. `spans` are those views',
@@ -254,6 +280,16 @@ mod tests {
             outcomes[found] += 1;
         }
         assert!(outcomes.iter().all(|&n| n > 100), "{outcomes:?}");
+    }
+
+    #[test]
+    fn overlaps_are_found_at_offsets_that_fill_a_word() {
+        let (far, two) = (usize::MAX - 8, Piece::new(2));
+        for (distance, apart) in [(1, false), (2, true)] {
+            let pieces = Pieces::new(vec![two.host(0, far + distance), two, two.host(0, far)]);
+            pieces.fit(Side::Host, &[usize::MAX]).unwrap();
+            assert_eq!(pieces.require_disjoint(Side::Host).is_ok(), apart);
+        }
     }
 
     #[test]

@@ -7,7 +7,7 @@ use crate::runtime::RawStream;
 use crate::runtime::gather::RawKernel;
 use crate::transfer::Submission;
 
-/// From this mean size of a piece, the copy engines are used. They spend about 2.5 us on each
+/// From this mean size of a piece, the copy engines are used. They spend up to 2.5 us on each
 /// piece (H200, PCIe 5), which is here a tenth of its time on the link, and take no multiprocessor.
 const LARGE_PIECE: usize = 1 << 20;
 

@@ -93,8 +93,8 @@ impl Plan {
         let options = Options {
             preferred: None,
             kernel: true,
-            // With a tile for each warp that is 1 MiB in flight, which filled PCIe 5 at 4 KiB a
-            // piece where 64 KiB did not. `bench` has a sweep.
+            // With a tile for each warp that is 1 MiB in flight. At 4 KiB a piece, 512 KiB filled
+            // an H200's PCIe 5 link and 64 KiB did not; `bench gather` has a sweep.
             max_blocks: 64,
             threads: 256,
             per_launch: LARGE_TABLE,

@@ -32,6 +32,7 @@ impl Pin {
             read_only && device.properties().can_register_read_only,
         );
         let cuda = device.enter()?;
+        let _gap = shared.then(|| device.driver().registry.gap());
         // SAFETY: the caller keeps the range mapped.
         cuda.call_for("cudaHostRegister", bytes, |rt| unsafe {
             rt.host_register(start, bytes, flags.bits())
@@ -90,6 +91,7 @@ impl Pin {
             .map_err(|error| error.with_bytes(self.bytes()))?;
         // Unlisted first: once it is released, another thread may pin the same address.
         let registry = &self.device.driver().registry;
+        let _gap = self.region.readers.is_some().then(|| registry.gap());
         registry.remove(&self.region);
         let (start, bytes) = (self.start(), self.bytes());
         let released = self.region.wait_for_readers().and_then(|()| {
