@@ -21,8 +21,8 @@
 
 mod device;
 mod error;
-mod interop;
 pub mod gather;
+mod interop;
 mod memory;
 mod os;
 mod pool;

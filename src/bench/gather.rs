@@ -7,7 +7,7 @@ use std::ffi::c_void;
 use std::mem;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use cuda_pinned::gather::{Method, Piece, Plan, load_kernel};
+use cuda_pinned::gather::{Method, Piece, Pieces, Plan, load_kernel};
 use cuda_pinned::{DeviceBuf, PinnedBuf, Pool, Stream};
 use cuda_pinned_rig::data;
 use cuda_pinned_sys::{Api, v12, v13};
@@ -224,11 +224,12 @@ impl<'a> Job<'a> {
                 .for_each(|(host, bytes)| host.copy_from_slice(bytes)),
             Direction::Down => (self.stream).scope(|s| s.upload(&self.on_device, &self.device))?,
         }
+        let pieces = self.pieces.clone();
         interleave(rounds, |way, watch| {
             self.zero_destination(direction)?;
             let moved = match (ways[way], self.bare) {
-                (Way::Unplanned, _) => self.ours(None, direction, watch).map(|()| true),
-                (Way::Planned(plan), _) => self.ours(Some(plan), direction, watch).map(|()| true),
+                (Way::Unplanned, _) => self.ours(&pieces, direction, watch).map(|()| true),
+                (Way::Planned(plan), _) => self.ours(plan, direction, watch).map(|()| true),
                 (way, Some(bare)) => self.baseline(bare, way, direction, watch),
                 (_, None) => Ok(false),
             };
@@ -265,17 +266,13 @@ impl<'a> Job<'a> {
         Ok(pairs.try_for_each(|(host, expected)| data::compare(host, expected))?)
     }
 
-    fn ours(&mut self, plan: Option<&Plan>, direction: Direction, watch: &mut Watch) -> Result<()> {
+    fn ours(&mut self, pieces: impl Pieces, direction: Direction, watch: &mut Watch) -> Result<()> {
         let (hosts, stream, device) = (mem::take(&mut self.hosts), &self.stream, [&self.device]);
-        self.hosts = watch
-            .time(|| {
-                let plan = plan.map_or_else(|| Plan::from(&self.pieces[..]), Plan::from);
-                match direction {
-                    Direction::Up => stream.upload_pieces(hosts, device, plan)?.wait(),
-                    Direction::Down => stream.download_pieces(device, hosts, plan)?.wait(),
-                }
-            })
-            .map_err(cuda_pinned::Error::from)?;
+        let moved = watch.time(|| match direction {
+            Direction::Up => stream.upload_pieces(hosts, device, pieces)?.wait(),
+            Direction::Down => stream.download_pieces(device, hosts, pieces)?.wait(),
+        });
+        self.hosts = moved.map_err(cuda_pinned::Error::from)?;
         Ok(())
     }
 

@@ -2,8 +2,9 @@
 
 use std::ptr;
 
+use super::pieces::Sealed;
 use super::run::Hosts;
-use super::{Method, Plan};
+use super::{Method, Pieces, Plan};
 use crate::error::{Failed, Result};
 use crate::runtime::Direction;
 use crate::transfer::sealed::Token;
@@ -31,13 +32,15 @@ impl Stream {
         &self,
         sources: Vec<B>,
         destinations: impl IntoIterator<Item: DeviceDestination<T>>,
-        plan: impl Into<Plan>,
+        pieces: impl Pieces,
     ) -> Result<Upload<Vec<B>>, Failed<Vec<B>>> {
-        let (devices, plan) = (Vec::from_iter(destinations), plan.into());
+        let devices = Vec::from_iter(destinations);
         Transfer::start(self, sources, |submission, sources| {
             let slices = sources.iter().map(|source| source.host_slice(Token(())));
             // SAFETY: the transfer owns the sources until the work ends, and only shares them.
-            unsafe { plan.run(submission, Direction::Up, &shared(slices), devices) }
+            pieces.with_job(|job| unsafe {
+                job.run(submission, Direction::Up, &shared(slices), devices)
+            })
         })
     }
 
@@ -50,15 +53,15 @@ impl Stream {
         &self,
         sources: impl IntoIterator<Item: DeviceSource<T>>,
         destinations: Vec<B>,
-        plan: impl Into<Plan>,
+        pieces: impl Pieces,
     ) -> Result<Transfer<Vec<B>>, Failed<Vec<B>>> {
-        let (devices, plan) = (Vec::from_iter(sources), plan.into());
+        let devices = Vec::from_iter(sources);
         Transfer::start(self, destinations, |submission, destinations| {
             let slices = destinations.iter_mut();
             let hosts = exclusive(slices.map(|one| one.host_slice_mut(Token(()))));
             // SAFETY: the transfer owns the destinations until the work ends, and shows none of
             // them; each is the only way to its elements. A `DeviceSource` holds valid elements.
-            unsafe { plan.run(submission, Direction::Down, &hosts, devices) }
+            pieces.with_job(|job| unsafe { job.run(submission, Direction::Down, &hosts, devices) })
         })
     }
 }
@@ -82,11 +85,13 @@ impl<'scope> Scope<'scope, '_> {
         &'scope self,
         sources: impl IntoIterator<Item = &'scope H>,
         destinations: impl IntoIterator<Item: DeviceDestination<T>>,
-        plan: impl Into<Plan>,
+        pieces: impl Pieces,
     ) -> Result<()> {
-        let (hosts, devices, plan) = (shared(sources), Vec::from_iter(destinations), plan.into());
-        // SAFETY: the sources are borrowed for the whole scope, which waits for the work.
-        self.submit(|submission| unsafe { plan.run(submission, Direction::Up, &hosts, devices) })
+        let (hosts, devices) = (shared(sources), Vec::from_iter(destinations));
+        self.submit(|submission| {
+            // SAFETY: the sources are borrowed for the whole scope, which waits for the work.
+            pieces.with_job(|job| unsafe { job.run(submission, Direction::Up, &hosts, devices) })
+        })
     }
 
     /// Enqueues copies of pieces of `sources` into `destinations`.
@@ -109,13 +114,15 @@ impl<'scope> Scope<'scope, '_> {
         &'scope self,
         sources: impl IntoIterator<Item: DeviceSource<T>>,
         destinations: impl IntoIterator<Item = &'scope mut H>,
-        plan: impl Into<Plan>,
+        pieces: impl Pieces,
     ) -> Result<()> {
-        let (devices, plan) = (Vec::from_iter(sources), plan.into());
+        let devices = Vec::from_iter(sources);
         let hosts = exclusive(destinations);
-        // SAFETY: each destination is borrowed exclusively for the whole scope, which waits for
-        // the work. A `DeviceSource` holds valid elements.
-        self.submit(|submission| unsafe { plan.run(submission, Direction::Down, &hosts, devices) })
+        self.submit(|submission| {
+            // SAFETY: each destination is borrowed exclusively for the whole scope, which waits for
+            // the work. A `DeviceSource` holds valid elements.
+            pieces.with_job(|job| unsafe { job.run(submission, Direction::Down, &hosts, devices) })
+        })
     }
 }
 
@@ -132,6 +139,6 @@ impl Plan {
         hosts: impl IntoIterator<Item = &'a H>,
     ) -> Result<Method> {
         let hosts = shared(hosts);
-        self.choose(&mut Submission::new(stream), &hosts)
+        self.with_job(|job| job.choose(&mut Submission::new(stream), &hosts))
     }
 }

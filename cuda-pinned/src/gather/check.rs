@@ -1,6 +1,7 @@
 //! Bounds and overlaps: what is worked out once for a list of pieces, and what is left for a run.
 #![forbid(unsafe_code)]
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::OnceLock;
 
@@ -46,8 +47,9 @@ struct Usage {
     overflows: bool,
 }
 
-pub(super) struct Pieces {
-    all: Vec<Piece>,
+/// A list of pieces, and what has been found out about it.
+pub(super) struct Checked<'a> {
+    all: Cow<'a, [Piece]>,
     /// Of those that are not empty.
     pub count: usize,
     /// It saturates.
@@ -55,8 +57,9 @@ pub(super) struct Pieces {
     sides: [Facts; 2],
 }
 
-impl Pieces {
-    pub fn new(all: Vec<Piece>) -> Self {
+impl<'a> Checked<'a> {
+    pub fn new(all: impl Into<Cow<'a, [Piece]>>) -> Self {
+        let all = all.into();
         let (mut count, mut elements) = (0, 0usize);
         let (mut host, mut device) = (Facts::default(), Facts::default());
         for piece in all.iter().filter(|piece| piece.len > 0) {
@@ -269,7 +272,7 @@ mod tests {
                 3
             };
 
-            let pieces = Pieces::new(all.clone());
+            let pieces = Checked::new(all.clone());
             let found = match pieces.fit(Side::Device, &lengths) {
                 Err(_) => 0,
                 Ok(_) if pieces.require_disjoint(Side::Device).is_err() => 1,
@@ -286,7 +289,7 @@ mod tests {
     fn overlaps_are_found_at_offsets_that_fill_a_word() {
         let (far, two) = (usize::MAX - 8, Piece::new(2));
         for (distance, apart) in [(1, false), (2, true)] {
-            let pieces = Pieces::new(vec![two.host(0, far + distance), two, two.host(0, far)]);
+            let pieces = Checked::new(vec![two.host(0, far + distance), two, two.host(0, far)]);
             pieces.fit(Side::Host, &[usize::MAX]).unwrap();
             assert_eq!(pieces.require_disjoint(Side::Host).is_ok(), apart);
         }
@@ -299,7 +302,7 @@ mod tests {
             Piece::new(2).host(0, usize::MAX),
             Piece::new(usize::MAX).host(0, 1),
         ] {
-            let pieces = Pieces::new(vec![Piece::new(0), piece]);
+            let pieces = Checked::new(vec![Piece::new(0), piece]);
             let error = pieces.fit(Side::Host, &[usize::MAX]).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::OutOfBounds);
             assert!(error.to_string().starts_with("piece 1 "), "{error}");

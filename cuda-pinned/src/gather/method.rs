@@ -1,7 +1,8 @@
 //! The choice between the kernel, the batch call and a loop.
 #![forbid(unsafe_code)]
 
-use super::{Plan, kernel};
+use super::kernel;
+use super::pieces::Job;
 use crate::error::Result;
 use crate::runtime::RawStream;
 use crate::runtime::gather::RawKernel;
@@ -33,8 +34,8 @@ pub(super) enum Route {
 
 impl Route {
     /// For pieces of pinned memory, with elements of `size` bytes.
-    pub fn choose(submission: &mut Submission<'_>, plan: &Plan, size: usize) -> Result<Self> {
-        let (pieces, options) = (&plan.pieces, &plan.options);
+    pub fn choose(submission: &mut Submission<'_>, job: Job<'_>, size: usize) -> Result<Self> {
+        let Job { pieces, options } = job;
         let wanted = options.preferred.unwrap_or_else(|| match pieces.count {
             0 | 1 => Method::Loop,
             count if pieces.elements.saturating_mul(size) / count < LARGE_PIECE => Method::Kernel,

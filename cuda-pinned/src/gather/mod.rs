@@ -29,10 +29,12 @@ mod calls;
 mod check;
 mod kernel;
 mod method;
+mod pieces;
 mod plan;
 mod run;
 mod table;
 
 pub use kernel::load_kernel;
 pub use method::Method;
+pub use pieces::Pieces;
 pub use plan::{Piece, Plan};

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::Method;
-use super::check::Pieces;
+use super::check::Checked;
 use crate::runtime::gather::{LANES, LARGE_TABLE, MAX_THREADS};
 
 /// An element of one of a call's buffers.
@@ -68,11 +68,25 @@ pub(super) struct Options {
     pub per_launch: usize,
 }
 
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            preferred: None,
+            kernel: true,
+            // With a tile for each warp that is 1 MiB in flight. At 4 KiB a piece, 512 KiB filled
+            // an H200's PCIe 5 link and 64 KiB did not; `bench gather` has a sweep.
+            max_blocks: 64,
+            threads: 256,
+            per_launch: LARGE_TABLE,
+        }
+    }
+}
+
 /// A list of [`Piece`]s that is checked once and can run many times: either way, on any device, and
 /// with any buffers that are long enough.
 ///
 /// The first run in each direction checks the pieces, and the plan remembers the result. Clones are
-/// cheap and share it. Calls that take a plan also take a `Vec`, an array or a slice of pieces.
+/// cheap and share it. For a single run, pass the pieces themselves: see [`Pieces`].
 ///
 /// ```
 /// use cuda_pinned::gather::{Piece, Plan};
@@ -83,24 +97,17 @@ pub(super) struct Options {
 #[derive(Clone)]
 #[must_use]
 pub struct Plan {
-    pub(super) pieces: Arc<Pieces>,
+    pub(super) pieces: Arc<Checked<'static>>,
     pub(super) options: Options,
 }
 
 impl Plan {
     /// A plan for these pieces, which move in no particular order.
     pub fn new(pieces: impl Into<Vec<Piece>>) -> Self {
-        let options = Options {
-            preferred: None,
-            kernel: true,
-            // With a tile for each warp that is 1 MiB in flight. At 4 KiB a piece, 512 KiB filled
-            // an H200's PCIe 5 link and 64 KiB did not; `bench gather` has a sweep.
-            max_blocks: 64,
-            threads: 256,
-            per_launch: LARGE_TABLE,
-        };
-        let pieces = Arc::new(Pieces::new(pieces.into()));
-        Self { pieces, options }
+        Self {
+            pieces: Arc::new(Checked::new(pieces.into())),
+            options: Options::default(),
+        }
     }
 
     /// Rules the kernel out, so that it is never loaded and the copy takes no multiprocessor.
@@ -133,30 +140,6 @@ impl Plan {
     pub fn pieces_per_launch(mut self, pieces: usize) -> Self {
         self.options.per_launch = pieces.clamp(1, LARGE_TABLE);
         self
-    }
-}
-
-impl From<&Plan> for Plan {
-    fn from(plan: &Plan) -> Self {
-        plan.clone()
-    }
-}
-
-impl From<Vec<Piece>> for Plan {
-    fn from(pieces: Vec<Piece>) -> Self {
-        Self::new(pieces)
-    }
-}
-
-impl From<&[Piece]> for Plan {
-    fn from(pieces: &[Piece]) -> Self {
-        Self::new(pieces)
-    }
-}
-
-impl<const N: usize> From<[Piece; N]> for Plan {
-    fn from(pieces: [Piece; N]) -> Self {
-        Self::new(pieces)
     }
 }
 

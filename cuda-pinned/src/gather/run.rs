@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
+use super::Method;
 use super::check::Side;
 use super::method::Route;
+use super::pieces::Job;
 use super::table::{Located, for_each_launch};
-use super::{Method, Plan};
 use crate::error::Result;
 use crate::memory::Pinned;
 use crate::runtime::Direction;
@@ -84,7 +85,7 @@ fn lasting_pin(
     Ok(pin.filter(|_| listed || !gap || direction == Direction::Down))
 }
 
-impl Plan {
+impl Job<'_> {
     /// The pieces, in buffers that start at these addresses.
     fn located<'a>(
         &'a self,
@@ -103,7 +104,7 @@ impl Plan {
         submission.device().refuse_if_forked()?;
         let spans = self.pieces.fit(Side::Host, &hosts.lengths)?;
         Ok(match hosts.mapped(submission, spans, Direction::Up)? {
-            Some(_) => Route::choose(submission, self, hosts.size)?.method(),
+            Some(_) => Route::choose(submission, *self, hosts.size)?.method(),
             None => Method::Loop,
         })
     }
@@ -123,7 +124,7 @@ impl Plan {
     ) -> Result<()> {
         // First, since a plan's memory of its checks is behind locks.
         submission.device().refuse_if_forked()?;
-        let (pieces, size) = (&*self.pieces, size_of::<T>());
+        let (pieces, size) = (self.pieces, size_of::<T>());
         let host_spans = pieces.fit(Side::Host, &hosts.lengths)?;
         let lengths = Vec::from_iter(devices.iter().map(Bind::elements));
         let device_spans = pieces.fit(Side::Device, &lengths)?;
@@ -136,7 +137,7 @@ impl Plan {
         }
         let mapped = hosts.mapped(submission, host_spans, direction)?;
         let route = if mapped.is_some() {
-            Route::choose(submission, self, size)?
+            Route::choose(submission, *self, size)?
         } else {
             // A buffer that is not one pin may hold several, each with its own terms.
             for (_, piece) in pieces.numbered() {
