@@ -86,7 +86,7 @@ impl Default for Options {
 /// with any buffers that are long enough.
 ///
 /// The first run in each direction checks the pieces, and the plan remembers the result. Clones are
-/// cheap and share it. For a single run, pass the pieces themselves: see [`Pieces`].
+/// cheap and share it. For a single run, pass the [pieces themselves](super::Pieces).
 ///
 /// ```
 /// use cuda_pinned::gather::{Piece, Plan};
