@@ -30,6 +30,7 @@ pub mod raw;
 mod runtime;
 #[cfg(feature = "sim")]
 pub mod sim;
+mod staging;
 mod sync;
 mod transfer;
 
@@ -41,6 +42,7 @@ pub use memory::{
     register, register_with, with_registered, with_registered_mut,
 };
 pub use pool::{Pool, PoolBuilder, PoolFuture, PoolRegion, PoolRequest, PoolStats, Unfilled};
+pub use staging::{DownloadJob, Progress, Ring, Slot, Stager, StagerBuilder, UploadJob};
 pub use transfer::{
     DeviceDestination, DeviceSource, Event, HostDestination, HostSource, Lend, Loan, Opaque,
     Readable, Scope, Stream, Transfer, Upload, WaitMode,

@@ -20,6 +20,9 @@ mod raw_calls;
 mod registration;
 mod rig;
 mod scopes;
+mod ring;
+mod staging;
+mod staging_files;
 mod surface;
 
 fn main() -> std::process::ExitCode {
@@ -41,6 +44,9 @@ fn main() -> std::process::ExitCode {
         scopes::cases,
         gather::cases,
         rig::cases,
+        ring::cases,
+        staging::cases,
+        staging_files::cases,
         surface::cases,
     ])
 }

@@ -1,7 +1,8 @@
 //! The library's main calls, written as a new user would write them.
 
 use cuda_pinned::{
-    AllocFlags, CudaError, DeviceBuf, PinnedBuf, Pool, RegisterFlags, Registered, Stream, raw,
+    AllocFlags, CudaError, DeviceBuf, PinnedBuf, Pool, RegisterFlags, Registered, Stager, Stream,
+    raw,
 };
 use cuda_pinned_rig::Rig;
 
@@ -41,7 +42,13 @@ fn the_main_calls_work_together(rig: &Rig) -> Outcome {
     pool.trim()?;
     assert_eq!(pool.stats().pinned_bytes, 0);
 
-    let mut ordinary = vec![0f64; 1024];
+    let stager = Stager::new(&gpu)?;
+    let mut ordinary = vec![2.5f64; 1024];
+    stager.upload(&stream, &ordinary[..], &dev)?;
+    ordinary.fill(0.0);
+    stager.download(&stream, &dev, &mut ordinary[..])?;
+    assert_eq!(ordinary, [2.5; 1024]);
+
     // SAFETY: nothing is in flight, and `ordinary` outlives its registration.
     unsafe {
         let ptr: *mut u8 = raw::alloc(&gpu, 72, AllocFlags::PORTABLE)?;

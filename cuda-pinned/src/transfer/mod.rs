@@ -25,4 +25,4 @@ pub use owned::{Opaque, Readable, Transfer, Upload};
 pub(crate) use parking::{reclaim, reclaim_for_pool};
 pub use scope::Scope;
 pub use stream::{Stream, WaitMode};
-pub(crate) use submission::{Guard, Submission, require_equal_lengths};
+pub(crate) use submission::{Guard, InFlight, Stopped, Submission, require_equal_lengths};

@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use std::{fmt, ptr};
 
 use super::submission::{InFlight, Kept, Stopped};
-use super::{DeviceDestination, DeviceSource, Event, Outcome, Stream, Submission};
+use super::{DeviceDestination, DeviceSource, Event, Stream, Submission};
 use crate::error::Result;
 use crate::runtime::Direction;
 use crate::sync::unpoisoned;
@@ -147,14 +147,7 @@ impl<'scope> Scope<'scope, '_> {
 
     fn wait(&self) -> Result<()> {
         let event = unpoisoned(self.work.lock()).event.clone();
-        let outcome = match event.settle() {
-            Outcome::Unknown(_) => self.stream.drain(),
-            settled => settled,
-        };
-        let settled = outcome.is_settled();
-        outcome
-            .into_result()
-            .map_err(|error| Stopped { error, settled }.or_abort())
+        self.stream.wait_or_abort(&event)
     }
 
     fn take_held(&self) -> Option<Vec<Box<dyn Send + 'scope>>> {

@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::{fmt, mem, ptr};
 
-use super::{Event, Outcome};
+use super::{Event, Outcome, Stopped};
 use crate::device::{Cuda, Device};
 use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::runtime::{ATTEMPTS, EventOptions, RawStream};
@@ -188,6 +188,18 @@ impl Stream {
             *recorded += 1;
             Ok((self.queue.id, *recorded))
         })
+    }
+
+    /// Waits for an event of this stream that stands behind work on borrowed memory.
+    pub(crate) fn wait_or_abort(&self, event: &Event) -> Result<()> {
+        let outcome = match event.settle() {
+            Outcome::Unknown(_) => self.drain(),
+            settled => settled,
+        };
+        let settled = outcome.is_settled();
+        outcome
+            .into_result()
+            .map_err(|error| Stopped { error, settled }.or_abort())
     }
 
     /// Waits out all the work, for when there is no event to go by.

@@ -1,0 +1,179 @@
+#![forbid(unsafe_code)]
+
+use std::alloc::Layout;
+
+use super::Stager;
+use super::copy::Copier;
+use super::file::BLOCK;
+use super::slots::Slots;
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::AllocOptions;
+use crate::os;
+use crate::runtime::Direction;
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+/// The fewest slots that keep one half for streams that are not busy, with two in each half.
+const FEWEST_SLOTS: usize = 4;
+
+/// The most that an upload can hand to the driver's own staging.
+pub(super) const PLAIN_UPLOAD: usize = 16 * KIB;
+
+/// The constants of the tuned path. `cuda-pinned bench staged-tuning` measures each.
+#[derive(Clone, Debug)]
+pub(super) struct Tuning {
+    pub slot_bytes: usize,
+    /// The most slots that one job holds.
+    pub depth: usize,
+    /// A job is cut into this many chunks, unless they would be too small or too large.
+    pub chunks: usize,
+    pub least_chunk: usize,
+    /// The most bytes in one task.
+    pub grain: usize,
+    /// A job gets one worker for each so many bytes.
+    pub bytes_per_worker: usize,
+    /// Up to these sizes the driver's own staging is as fast as ours.
+    pub plain_upload: usize,
+    pub plain_download: usize,
+    /// The widest vectors to use in each direction. Zero is `memcpy`.
+    pub upload_bits: usize,
+    pub download_bits: usize,
+    /// Jobs of this size and more use streaming stores.
+    pub streaming_upload: usize,
+    pub streaming_download: usize,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self {
+            slot_bytes: 2 * MIB,
+            depth: 12,
+            chunks: 8,
+            least_chunk: 128 * KIB,
+            grain: 256 * KIB,
+            bytes_per_worker: 256 * KIB,
+            plain_upload: 16 * KIB,
+            plain_download: 128 * KIB,
+            upload_bits: 512,
+            download_bits: 512,
+            streaming_upload: usize::MAX,
+            streaming_download: 0,
+        }
+    }
+}
+
+impl Tuning {
+    pub fn copier(&self, direction: Direction, bytes: usize) -> Copier {
+        match direction {
+            Direction::Up => Copier::widest(self.upload_bits, bytes >= self.streaming_upload),
+            Direction::Down => Copier::widest(self.download_bits, bytes >= self.streaming_download),
+        }
+    }
+}
+
+/// Sets up a [`Stager`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct StagerBuilder {
+    device: Device,
+    threads: Option<usize>,
+    pinned_bytes: usize,
+    options: AllocOptions,
+    tuning: Tuning,
+}
+
+impl StagerBuilder {
+    pub(super) fn new(device: &Device) -> Self {
+        Self {
+            device: device.clone(),
+            threads: None,
+            pinned_bytes: 64 * MIB,
+            options: AllocOptions::new(),
+            tuning: Tuning::default(),
+        }
+    }
+
+    /// The most threads that work on one job, the caller's included: from 1 to 256. The default
+    /// follows the CPUs that the building thread may use, up to 16.
+    pub fn threads(self, threads: usize) -> Self {
+        Self {
+            threads: Some(threads),
+            ..self
+        }
+    }
+
+    /// The most memory that the stager pins, whatever its jobs: at least 16 KiB, and 64 MiB by
+    /// default.
+    pub fn pinned_bytes(self, pinned_bytes: usize) -> Self {
+        Self {
+            pinned_bytes,
+            ..self
+        }
+    }
+
+    /// Places that memory on this NUMA node instead of the GPU's.
+    pub fn numa_node(self, node: u32) -> Self {
+        Self {
+            options: self.options.numa_node(node),
+            ..self
+        }
+    }
+
+    /// Sets a constant of the tuned path, for this project's benchmark. The names can change in
+    /// any release. `None` if there is no such name.
+    #[doc(hidden)]
+    pub fn tune(mut self, name: &str, value: usize) -> Option<Self> {
+        let tuning = &mut self.tuning;
+        match name {
+            "slot_bytes" => tuning.slot_bytes = value,
+            "depth" => tuning.depth = value.max(2),
+            "chunks" => tuning.chunks = value.max(1),
+            "least_chunk" => tuning.least_chunk = value,
+            "grain" => tuning.grain = value,
+            "bytes_per_worker" => tuning.bytes_per_worker = value.max(1),
+            "plain_upload" => tuning.plain_upload = value.min(PLAIN_UPLOAD),
+            "plain_download" => tuning.plain_download = value,
+            "upload_bits" => tuning.upload_bits = value,
+            "download_bits" => tuning.download_bits = value,
+            "streaming_upload" => tuning.streaming_upload = value,
+            "streaming_download" => tuning.streaming_download = value,
+            _ => return None,
+        }
+        Some(self)
+    }
+
+    /// Pins the stager's memory. Its threads start with the earliest job that needs them.
+    ///
+    /// # Errors
+    /// [`ErrorKind::InvalidArgument`] for a setting out of range, and otherwise as
+    /// [`alloc`](crate::alloc).
+    pub fn build(self) -> Result<Stager> {
+        let refuse = |message| Error::new(ErrorKind::InvalidArgument, message);
+        let (pinned, least) = (self.pinned_bytes, FEWEST_SLOTS * BLOCK);
+        let threads = self.threads.unwrap_or_else(os::default_threads);
+        if !(1..=os::THREAD_LIMIT).contains(&threads) {
+            return Err(refuse(format!(
+                "a stager takes 1 to {} threads, not {threads}",
+                os::THREAD_LIMIT
+            )));
+        }
+        if pinned < least {
+            return Err(refuse(format!(
+                "a stager needs {least} pinned bytes or more, not {pinned}"
+            )));
+        }
+        // A small ring does better with smaller slots than with fewer.
+        let slot_bytes = (self.tuning.slot_bytes.min(pinned / 8) / BLOCK).max(1) * BLOCK;
+        let slot =
+            Layout::from_size_align(slot_bytes, BLOCK).expect("an eighth of a size is a size");
+        let slots = Slots::new(
+            &self.device,
+            pinned / slot_bytes,
+            slot,
+            &self.options.threads(threads),
+        )?;
+        Ok(Stager::assemble(slots, threads, self.tuning))
+    }
+}

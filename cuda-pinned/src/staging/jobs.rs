@@ -1,0 +1,346 @@
+//! Many pieces in one call.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{Read, Write};
+use std::ops::ControlFlow;
+use std::{fmt, mem, ptr};
+
+use bytemuck::Pod;
+
+use super::Stager;
+use super::download::{self, Sink};
+use super::file::reopen_direct;
+use super::pipeline::{Piece, Watcher};
+use super::upload::{self, Source};
+use crate::error::{Error, ErrorKind, Result};
+use crate::transfer::sealed::Bind;
+use crate::transfer::{DeviceDestination, DeviceSource, Stream, Submission, require_equal_lengths};
+
+/// How far a job has come, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The leading bytes that are on the stream, going up, or in their destination, coming down.
+    pub done: u64,
+    /// The size of all the pieces.
+    pub total: u64,
+}
+
+type Binder<'a> = Box<dyn FnOnce(&mut Submission<'a>) -> Result<usize> + 'a>;
+
+/// The pieces of a job that has yet to run.
+struct List<'a, H> {
+    stager: &'a Stager,
+    stream: &'a Stream,
+    pieces: Vec<(H, Binder<'a>, usize)>,
+    added: usize,
+    /// The earliest piece that was refused.
+    refusal: Option<Error>,
+    watcher: Option<Box<Watcher<'a>>>,
+}
+
+impl<'a, H> List<'a, H> {
+    fn new(stager: &'a Stager, stream: &'a Stream) -> Self {
+        Self {
+            stager,
+            stream,
+            pieces: Vec::new(),
+            added: 0,
+            refusal: None,
+            watcher: None,
+        }
+    }
+
+    /// `check` gets the number of elements on the device.
+    fn add<T>(
+        &mut self,
+        host: H,
+        device: impl Bind<T> + 'a,
+        check: impl FnOnce(usize) -> Result<()>,
+    ) {
+        let (len, index) = (device.elements(), self.added);
+        self.added += 1;
+        if let Err(error) = check(len) {
+            self.refusal
+                .get_or_insert_with(|| Error::new(error.kind(), format!("piece {index}: {error}")));
+        } else if len * size_of::<T>() > 0 {
+            self.pieces.push((
+                host,
+                Box::new(|submission| device.bind(submission)),
+                len * size_of::<T>(),
+            ));
+        }
+    }
+
+    /// Empties the list, and binds its device memory.
+    fn bind(&mut self) -> Result<(Submission<'a>, Vec<Piece<H>>)> {
+        let pieces = mem::take(&mut self.pieces);
+        self.added = 0;
+        self.refusal.take().map_or(Ok(()), Err)?;
+        let mut submission = self.stager.submission(self.stream)?;
+        let bind = |(host, bind, bytes): (H, Binder<'a>, usize)| {
+            Ok(Piece {
+                host,
+                device: bind(&mut submission)?,
+                bytes,
+            })
+        };
+        let pieces = pieces.into_iter().map(bind).collect::<Result<_>>()?;
+        Ok((submission, pieces))
+    }
+}
+
+fn require_in_a_file<T>(offset: u64, len: usize) -> Result<()> {
+    let bytes = (len * size_of::<T>()) as u64;
+    if offset
+        .checked_add(bytes)
+        .is_some_and(|end| end <= i64::MAX as u64)
+    {
+        return Ok(());
+    }
+    Err(Error::new(
+        ErrorKind::OutOfBounds,
+        format!("no file has {bytes} bytes at offset {offset}"),
+    ))
+}
+
+/// Pieces to upload in one pipelined call, from [`Stager::uploads`].
+///
+/// ```
+/// use cuda_pinned::{DeviceBuf, Stager, Stream};
+/// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
+/// # let mut file = tempfile::tempfile()?;
+/// # std::io::Write::write_all(&mut file, &[1; 5000])?;
+/// let (stager, stream) = (Stager::new(&gpu)?, Stream::new(&gpu)?);
+/// let (weights, bias) = (DeviceBuf::<f32>::zeroed(&gpu, 1000)?, DeviceBuf::zeroed(&gpu, 2)?);
+/// stager.uploads(&stream).file(&file, 17, &weights).slice(&[0.5f32, 1.5], &bias).run()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[must_use = "nothing is uploaded until `run`"]
+pub struct UploadJob<'a> {
+    list: List<'a, Source<'a>>,
+    direct_io: bool,
+}
+
+impl<'a> UploadJob<'a> {
+    pub(super) fn new(stager: &'a Stager, stream: &'a Stream) -> Self {
+        Self {
+            list: List::new(stager, stream),
+            direct_io: false,
+        }
+    }
+
+    /// Adds a slice, of the same length as `destination`.
+    pub fn slice<T: Copy>(
+        &mut self,
+        source: &'a [T],
+        destination: impl DeviceDestination<T> + 'a,
+    ) -> &mut Self {
+        let host = Source::Memory(source.as_ptr().expose_provenance());
+        self.list.add(host, destination, |len| {
+            require_equal_lengths(source.len(), len)
+        });
+        self
+    }
+
+    /// Adds the bytes of `file` from `offset` on, as many as fill `destination`. Several threads
+    /// read them straight into the ring. On Unix the file's cursor stays where it is.
+    pub fn file<T: Pod>(
+        &mut self,
+        file: &'a File,
+        offset: u64,
+        destination: impl DeviceDestination<T> + 'a,
+    ) -> &mut Self {
+        self.list
+            .add(Source::File(file, offset), destination, |len| {
+                require_in_a_file::<T>(offset, len)
+            });
+        self
+    }
+
+    /// Adds as many bytes of `reader` as fill `destination`. The calling thread reads them straight
+    /// into the ring, and no byte beyond them.
+    pub fn reader<T: Pod>(
+        &mut self,
+        reader: impl Read + 'a,
+        destination: impl DeviceDestination<T> + 'a,
+    ) -> &mut Self {
+        self.list
+            .add(Source::Reader(Box::new(reader)), destination, |_| Ok(()));
+        self
+    }
+
+    /// Whether to read files around the page cache, which suits large files that are read once.
+    /// Where the system or the file system cannot, they are read as usual.
+    pub fn direct_io(&mut self, direct_io: bool) -> &mut Self {
+        self.direct_io = direct_io;
+        self
+    }
+
+    /// Calls `watcher` on the calling thread as the job advances, and about every 20 ms while it
+    /// waits for the stream. [`ControlFlow::Break`] cancels what is left.
+    pub fn on_progress(
+        &mut self,
+        watcher: impl FnMut(Progress) -> ControlFlow<()> + 'a,
+    ) -> &mut Self {
+        self.list.watcher = Some(Box::new(watcher));
+        self
+    }
+
+    /// Uploads the pieces in order, as [`Stager::upload`] does one, and empties the list.
+    ///
+    /// # Errors
+    /// As [`Stager::upload`]; a bad piece refuses the whole job. [`ErrorKind::Io`] if a read fails
+    /// or a source ends early, and [`ErrorKind::Cancelled`]. [`Error::transferred`] then says how
+    /// many leading bytes are on the stream. The rest of the device memory is as it was.
+    pub fn run(&mut self) -> Result<()> {
+        let (submission, pieces) = self.list.bind()?;
+        let mut direct = HashMap::new();
+        for piece in pieces.iter().filter(|_| self.direct_io) {
+            if let Source::File(file, _) = piece.host {
+                direct
+                    .entry(ptr::from_ref(file))
+                    .or_insert_with(|| reopen_direct(file));
+            }
+        }
+        let redirect = |piece: Piece<Source<'a>>| match piece.host {
+            Source::File(file, offset) => {
+                let file = direct
+                    .get(&ptr::from_ref(file))
+                    .and_then(Option::as_ref)
+                    .unwrap_or(file);
+                Piece {
+                    host: Source::File(file, offset),
+                    ..piece
+                }
+            }
+            _ => piece,
+        };
+        let mut pieces: Vec<_> = pieces.into_iter().map(redirect).collect();
+        let List {
+            stager,
+            stream,
+            watcher,
+            ..
+        } = &mut self.list;
+        let watcher = watcher
+            .as_mut()
+            .map(|watcher| &mut **watcher as &mut Watcher<'_>);
+        // SAFETY: the device memory is bound, and the slices are borrowed for `'a`.
+        unsafe { upload::run(stager, submission, stream, &mut pieces, watcher) }
+    }
+}
+
+/// Pieces to download in one pipelined call, from [`Stager::downloads`].
+///
+/// ```
+/// use cuda_pinned::{DeviceBuf, Stager, Stream};
+/// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
+/// let (stager, stream) = (Stager::new(&gpu)?, Stream::new(&gpu)?);
+/// let dev = DeviceBuf::<u32>::zeroed(&gpu, 1000)?;
+/// let mut saved = Vec::new();
+/// stager.downloads(&stream).writer(&dev, &mut saved).run()?;
+/// assert_eq!(saved, [0; 4000]);
+/// # Ok::<(), cuda_pinned::Error>(())
+/// ```
+#[must_use = "nothing is downloaded until `run`"]
+pub struct DownloadJob<'a> {
+    list: List<'a, Sink<'a>>,
+}
+
+impl<'a> DownloadJob<'a> {
+    pub(super) fn new(stager: &'a Stager, stream: &'a Stream) -> Self {
+        Self {
+            list: List::new(stager, stream),
+        }
+    }
+
+    /// Adds a slice, of the same length as `source`.
+    pub fn slice<T: Copy>(
+        &mut self,
+        source: impl DeviceSource<T> + 'a,
+        destination: &'a mut [T],
+    ) -> &mut Self {
+        let (host_len, host) = (
+            destination.len(),
+            Sink::Memory(destination.as_mut_ptr().expose_provenance()),
+        );
+        self.list
+            .add(host, source, |len| require_equal_lengths(host_len, len));
+        self
+    }
+
+    /// Adds the bytes of `source`, to be written to `file` at `offset`. On Unix the file's cursor
+    /// stays where it is.
+    pub fn file<T: Pod>(
+        &mut self,
+        source: impl DeviceSource<T> + 'a,
+        file: &'a File,
+        offset: u64,
+    ) -> &mut Self {
+        self.list.add(Sink::File(file, offset), source, |len| {
+            require_in_a_file::<T>(offset, len)
+        });
+        self
+    }
+
+    /// Adds the bytes of `source`, to be written to `writer`, which is then flushed.
+    pub fn writer<T: Pod>(
+        &mut self,
+        source: impl DeviceSource<T> + 'a,
+        writer: impl Write + 'a,
+    ) -> &mut Self {
+        self.list
+            .add(Sink::Writer(Box::new(writer)), source, |_| Ok(()));
+        self
+    }
+
+    /// As [`UploadJob::on_progress`].
+    pub fn on_progress(
+        &mut self,
+        watcher: impl FnMut(Progress) -> ControlFlow<()> + 'a,
+    ) -> &mut Self {
+        self.list.watcher = Some(Box::new(watcher));
+        self
+    }
+
+    /// Downloads the pieces in order, as [`Stager::download`] does one, and empties the list.
+    ///
+    /// # Errors
+    /// As [`Stager::download`]; a bad piece refuses the whole job. [`ErrorKind::Io`] if a write
+    /// fails, and [`ErrorKind::Cancelled`]. [`Error::transferred`] then says how many leading bytes
+    /// have arrived. Slices may hold some of the later ones too.
+    pub fn run(&mut self) -> Result<()> {
+        let (submission, mut pieces) = self.list.bind()?;
+        let List {
+            stager,
+            stream,
+            watcher,
+            ..
+        } = &mut self.list;
+        // SAFETY: the device memory is bound and holds valid elements, and the slices are borrowed
+        // exclusively for `'a`.
+        unsafe {
+            download::run(
+                stager,
+                submission,
+                stream,
+                &mut pieces,
+                watcher.as_deref_mut(),
+            )
+        }
+    }
+}
+
+impl fmt::Debug for UploadJob<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "UploadJob({} pieces)", self.list.added)
+    }
+}
+
+impl fmt::Debug for DownloadJob<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "DownloadJob({} pieces)", self.list.added)
+    }
+}

@@ -1,0 +1,196 @@
+//! A ring that producers fill in place.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, ptr, slice};
+
+use bytemuck::Pod;
+
+use super::slots::{Lease, Slots};
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Failed, Result};
+use crate::memory::{AllocOptions, layout_of, within};
+use crate::os::{SMALL_PAGE, backoff::Backoff};
+use crate::runtime::Direction;
+use crate::transfer::{DeviceDestination, Event, Stream, Submission};
+
+/// Pinned slots that a decoder or a reader fills in place, so that nothing is copied on the host.
+///
+/// Clones share the slots, and any thread can take one. When all are being filled or sent,
+/// [`acquire`](Self::acquire) waits, which holds producers to the pace of the GPU.
+///
+/// ```
+/// use cuda_pinned::{DeviceBuf, Ring, Stream};
+/// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
+/// let (stream, dev) = (Stream::new(&gpu)?, DeviceBuf::<u16>::zeroed(&gpu, 2500)?);
+/// let ring = Ring::<u16>::new(&gpu, 2, 1000)?;
+/// for start in (0..2500).step_by(1000) {
+///     let len = (2500 - start).min(1000);
+///     let mut slot = ring.acquire()?;
+///     slot[..len].fill(7);
+///     slot.upload(&stream, dev.slice(start..start + len)?)?;
+/// }
+/// # Ok::<(), cuda_pinned::Error>(())
+/// ```
+pub struct Ring<T> {
+    slots: Arc<Slots>,
+    slot_len: usize,
+    element: PhantomData<fn() -> T>,
+}
+
+impl<T: Pod> Ring<T> {
+    /// Pins `slots` slots of `slot_len` elements. Each starts on a page, as direct I/O needs.
+    ///
+    /// # Errors
+    /// [`ErrorKind::InvalidArgument`] if the ring would hold no bytes, and otherwise as
+    /// [`alloc`](crate::alloc).
+    pub fn new(device: &Device, slots: usize, slot_len: usize) -> Result<Self> {
+        let slot = layout_of::<T>(slot_len)?;
+        if slots == 0 || slot.size() == 0 {
+            let message = format!(
+                "a ring of {slots} slots of {} bytes holds nothing",
+                slot.size()
+            );
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        let slot = slot.align_to(SMALL_PAGE).map_err(|_| {
+            Error::new(
+                ErrorKind::TooLarge,
+                format!("a slot of {slot_len} elements is too large"),
+            )
+        })?;
+        let slots = Slots::new(device, slots, slot, &AllocOptions::new())?;
+        Ok(Self {
+            slots,
+            slot_len,
+            element: PhantomData,
+        })
+    }
+
+    /// Takes a slot, and waits for one if need be. It holds zeroes or earlier contents.
+    ///
+    /// # Errors
+    /// In a forked child, or if every slot had to be leaked.
+    pub fn acquire(&self) -> Result<Slot<T>> {
+        self.acquire_timeout(Duration::MAX)
+    }
+
+    /// As [`acquire`](Self::acquire), waiting for at most `timeout`, which may be zero.
+    ///
+    /// # Errors
+    /// As [`acquire`](Self::acquire), and [`ErrorKind::TimedOut`].
+    pub fn acquire_timeout(&self, timeout: Duration) -> Result<Slot<T>> {
+        let mut backoff = Backoff::new();
+        loop {
+            if let Some(lease) = self.slots.take(0)? {
+                return Ok(Slot {
+                    lease,
+                    len: self.slot_len,
+                    element: PhantomData,
+                });
+            }
+            if backoff.waited() >= timeout {
+                let count = self.slots.count();
+                let message = format!("all {count} slots were still in use after {timeout:?}");
+                return Err(Error::new(ErrorKind::TimedOut, message));
+            }
+            backoff.wait();
+        }
+    }
+}
+
+impl<T> Clone for Ring<T> {
+    fn clone(&self) -> Self {
+        Self {
+            slots: Arc::clone(&self.slots),
+            ..*self
+        }
+    }
+}
+
+impl<T> fmt::Debug for Ring<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "Ring({} slots of {} elements)",
+            self.slots.count(),
+            self.slot_len
+        )
+    }
+}
+
+/// One slot of a [`Ring`]. It derefs to a slice, and goes back to the ring if it is dropped.
+pub struct Slot<T> {
+    lease: Lease,
+    len: usize,
+    element: PhantomData<T>,
+}
+
+impl<T: Pod> Slot<T> {
+    /// Starts uploading as many leading elements as `destination` has, and returns the event at
+    /// which that ends. The slot then goes back to the ring by itself.
+    ///
+    /// # Errors
+    /// [`ErrorKind::OutOfBounds`] if `destination` is longer than the slot, and otherwise as
+    /// [`Stream::upload`]. The slot comes back with its contents.
+    pub fn upload(
+        self,
+        stream: &Stream,
+        destination: impl DeviceDestination<T>,
+    ) -> Result<Event, Failed<Self>> {
+        let mut submission = Submission::new(stream);
+        let enqueued = within(..destination.elements(), self.len).and_then(|filled| {
+            // SAFETY: below, the lease cools until the copy has ended, or is lost.
+            unsafe { submission.copy_slice(Direction::Up, &self[filled], destination) }
+        });
+        let Self {
+            lease,
+            len,
+            element,
+        } = self;
+        match lease.submitted(submission.finish(enqueued)) {
+            Ok((lease, in_flight)) => {
+                let event = lease.cool(in_flight.event.clone()).event;
+                in_flight.detach();
+                Ok(event)
+            }
+            Err((Some(lease), error)) => Err(Failed::returning(
+                error,
+                Self {
+                    lease,
+                    len,
+                    element,
+                },
+            )),
+            Err((None, error)) => Err(Failed::leaked(error)),
+        }
+    }
+}
+
+impl<T: Pod> Deref for Slot<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: the lease has room for `len` aligned elements, and this ring has held nothing
+        // but zeroes and `T`s.
+        unsafe {
+            slice::from_raw_parts(ptr::with_exposed_provenance(self.lease.address()), self.len)
+        }
+    }
+}
+
+impl<T: Pod> DerefMut for Slot<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        let elements = ptr::with_exposed_provenance_mut(self.lease.address());
+        // SAFETY: as in `deref`, and a leased slot is in no one else's hands and not in flight.
+        unsafe { slice::from_raw_parts_mut(elements, self.len) }
+    }
+}
+
+impl<T> fmt::Debug for Slot<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Slot({} elements)", self.len)
+    }
+}

@@ -1,0 +1,302 @@
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::{fmt, ptr};
+
+use super::builder::{PLAIN_UPLOAD, Tuning};
+use super::download::{self, Sink};
+use super::pipeline::Piece;
+use super::slots::Slots;
+use super::upload::{self, Source};
+use super::{DownloadJob, StagerBuilder, UploadJob};
+use crate::device::Device;
+use crate::error::{CudaError, Error, ErrorKind, Result};
+use crate::memory::layout_of;
+use crate::os::{self, Claim, HUGE_PAGE};
+use crate::runtime::Direction;
+use crate::transfer::{
+    DeviceDestination, DeviceSource, InFlight, Stopped, Stream, Submission, require_equal_lengths,
+};
+
+/// Moves ordinary memory and files to and from the GPU at the speed of pinned memory.
+///
+/// Several threads copy through a small ring of pinned memory while the link carries the chunks
+/// before. Tiny copies and memory that is pinned already go straight to the driver.
+///
+/// Make one and keep it. Clones share the ring, any number of threads can use it at once, and a
+/// job that waits for a busy stream does not hold up the others. It serves streams of every
+/// device, and is fastest on those of the NUMA node that it was made for.
+///
+/// ```
+/// use cuda_pinned::{DeviceBuf, Stager, Stream};
+/// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
+/// let (stager, stream) = (Stager::new(&gpu)?, Stream::new(&gpu)?);
+/// let values: Vec<f32> = (0..100_000).map(|i| i as f32).collect();
+/// let dev = DeviceBuf::zeroed(&gpu, values.len())?;
+/// stager.upload(&stream, &values, &dev)?;
+/// assert_eq!(stager.download_vec(&stream, &dev)?, values);
+/// # Ok::<(), cuda_pinned::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Stager(Arc<Shared>);
+
+struct Shared {
+    slots: Arc<Slots>,
+    threads: usize,
+    tuning: Tuning,
+    /// How many jobs are running, each of which gets its share of the slots.
+    jobs: AtomicUsize,
+}
+
+impl Stager {
+    /// A stager with 64 MiB of pinned memory, and threads for the CPUs that are available.
+    ///
+    /// # Errors
+    /// As [`alloc`](crate::alloc).
+    pub fn new(device: &Device) -> Result<Self> {
+        Self::builder(device).build()
+    }
+
+    /// Sets up a stager with other settings.
+    pub fn builder(device: &Device) -> StagerBuilder {
+        StagerBuilder::new(device)
+    }
+
+    pub(super) fn assemble(slots: Arc<Slots>, threads: usize, tuning: Tuning) -> Self {
+        Self(Arc::new(Shared {
+            slots,
+            threads,
+            tuning,
+            jobs: AtomicUsize::new(0),
+        }))
+    }
+
+    /// Copies `source` to the device, in the order of `stream`. When it returns the source is free
+    /// again, and the end of the copy may still be in flight.
+    ///
+    /// It waits for the stream's earlier work if `source` is pinned or does not fit the ring, and
+    /// the driver may wait for a tiny one.
+    ///
+    /// # Errors
+    /// [`ErrorKind::LengthMismatch`], [`ErrorKind::WrongDevice`] and [`ErrorKind::Capturing`]
+    /// enqueue nothing. After a later failure, [`Error::transferred`] says how far it got.
+    ///
+    /// # Aborts
+    /// As [`Stream::scope`], if the source is pinned.
+    pub fn upload<T: Copy>(
+        &self,
+        stream: &Stream,
+        source: &[T],
+        destination: impl DeviceDestination<T>,
+    ) -> Result<()> {
+        require_equal_lengths(source.len(), destination.elements())?;
+        let bytes = size_of_val(source);
+        if bytes == 0 {
+            return Ok(());
+        }
+        let mut submission = self.submission(stream)?;
+        let device = destination.bind(&mut submission)?;
+        if bytes <= self.tuning().plain_upload
+            && !stream.device().properties().reads_pageable_memory
+        {
+            // SAFETY: the device memory is bound, and as long as the source.
+            return unsafe { upload_plainly(submission, source, device) };
+        }
+        let host = Source::Memory(source.as_ptr().expose_provenance());
+        // SAFETY: the device memory is bound, and the source is borrowed for the call.
+        unsafe {
+            upload::run(
+                self,
+                submission,
+                stream,
+                &mut [Piece {
+                    host,
+                    device,
+                    bytes,
+                }],
+                None,
+            )
+        }
+    }
+
+    /// Copies from the device into `destination`, after the earlier work of `stream`. When it
+    /// returns the data is there.
+    ///
+    /// # Errors
+    /// As [`upload`](Self::upload), and [`ErrorKind::ReadOnly`].
+    ///
+    /// # Aborts
+    /// As [`Stream::scope`], if the destination is small or pinned.
+    pub fn download<T: Copy>(
+        &self,
+        stream: &Stream,
+        source: impl DeviceSource<T>,
+        destination: &mut [T],
+    ) -> Result<()> {
+        // SAFETY: the destination is borrowed exclusively for the call.
+        unsafe { self.download_into(stream, source, destination) }
+    }
+
+    /// As [`download`](Self::download), into a new `Vec`. Its pages are huge ones where the system
+    /// has them, and are faulted in by several threads at once.
+    ///
+    /// # Errors
+    /// As [`download`](Self::download), and [`ErrorKind::OutOfMemory`].
+    pub fn download_vec<T: Copy>(
+        &self,
+        stream: &Stream,
+        source: impl DeviceSource<T>,
+    ) -> Result<Vec<T>> {
+        self.device().refuse_if_forked()?;
+        let len = source.elements();
+        let bytes = layout_of::<T>(len)?.size();
+        let claim = (bytes >= 2 * HUGE_PAGE)
+            .then(|| Claim::new(bytes))
+            .transpose()?;
+        let mut values = Vec::<T>::new();
+        values.try_reserve_exact(len).map_err(|error| {
+            Error::new(
+                ErrorKind::OutOfMemory,
+                format!("cannot allocate {bytes} bytes: {error}"),
+            )
+            .with_bytes(bytes)
+        })?;
+        if let Some(_claim) = claim {
+            let (runtime, address) = (
+                self.device().runtime(),
+                values.as_mut_ptr().expose_provenance(),
+            );
+            _ = os::advise_huge(runtime, address, bytes);
+            // SAFETY: the range is the vector's spare capacity.
+            unsafe { os::fault_in(runtime, address, bytes, Some(self.threads())) };
+        }
+        // SAFETY: the capacity is ours, and a download that succeeds writes all `len` elements.
+        unsafe {
+            self.download_into(
+                stream,
+                source,
+                ptr::slice_from_raw_parts_mut(values.as_mut_ptr(), len),
+            )?;
+            values.set_len(len);
+        }
+        Ok(values)
+    }
+
+    /// # Safety
+    /// `destination` is valid and otherwise unused for this call. It need not be initialised.
+    unsafe fn download_into<T: Copy>(
+        &self,
+        stream: &Stream,
+        source: impl DeviceSource<T>,
+        destination: *mut [T],
+    ) -> Result<()> {
+        require_equal_lengths(destination.len(), source.elements())?;
+        let (address, bytes) = (
+            destination.expose_provenance(),
+            destination.len() * size_of::<T>(),
+        );
+        if bytes == 0 {
+            return Ok(());
+        }
+        let mut submission = self.submission(stream)?;
+        submission.host(address, Direction::Down)?;
+        let device = source.bind(&mut submission)?;
+        if bytes <= self.tuning().plain_download {
+            // SAFETY: the device memory is bound and holds valid elements, and `complete` or the
+            // job below waits for the copy.
+            match unsafe { submission.copy(Direction::Down, address, device, bytes) } {
+                // The driver refuses a range that runs out of its registration.
+                Err(error) if error.cuda() == Some(CudaError::InvalidValue) => {
+                    stream.wait_or_abort(&submission.record()?)?;
+                }
+                enqueued => return submission.complete(enqueued).map_err(Stopped::or_abort),
+            }
+        }
+        let piece = Piece {
+            host: Sink::Memory(address),
+            device,
+            bytes,
+        };
+        // SAFETY: the device memory is bound and holds valid elements, and the caller vouches for
+        // the destination.
+        unsafe { download::run(self, submission, stream, &mut [piece], None) }
+    }
+
+    /// Starts a list of pieces to upload in one go, from memory, files and readers.
+    pub fn uploads<'a>(&'a self, stream: &'a Stream) -> UploadJob<'a> {
+        UploadJob::new(self, stream)
+    }
+
+    /// Starts a list of pieces to download in one go, to memory, files and writers.
+    pub fn downloads<'a>(&'a self, stream: &'a Stream) -> DownloadJob<'a> {
+        DownloadJob::new(self, stream)
+    }
+
+    /// The most threads that work on one job, the caller's included.
+    pub fn threads(&self) -> usize {
+        self.0.threads
+    }
+
+    pub(super) fn submission<'a>(&self, stream: &'a Stream) -> Result<Submission<'a>> {
+        // The ring is portable, but a simulator's is not pinned for another or for a real GPU.
+        if !Arc::ptr_eq(self.device().driver(), stream.device().driver()) {
+            self.device().require_own("the stream", stream.device())?;
+        }
+        Ok(Submission::new(stream))
+    }
+
+    pub(super) fn device(&self) -> &Device {
+        self.0.slots.device()
+    }
+
+    pub(super) fn slots(&self) -> &Arc<Slots> {
+        &self.0.slots
+    }
+
+    pub(super) fn tuning(&self) -> &Tuning {
+        &self.0.tuning
+    }
+
+    pub(super) fn jobs(&self) -> &AtomicUsize {
+        &self.0.jobs
+    }
+}
+
+/// Leaves the staging to the driver. The bytes go by way of the stack, which is known to be
+/// pageable: that is cheaper than asking about `source`, which would be read later if pinned.
+///
+/// # Safety
+/// `device` is bound and as long as `source`, and the GPU cannot read pageable memory.
+#[inline(never)]
+unsafe fn upload_plainly<T>(
+    mut submission: Submission<'_>,
+    source: &[T],
+    device: usize,
+) -> Result<()> {
+    let bytes = size_of_val(source);
+    let mut stack = [MaybeUninit::<u8>::uninit(); PLAIN_UPLOAD];
+    let pageable = stack[..bytes].as_mut_ptr();
+    // SAFETY: both ranges have `bytes`. The driver is done with memory that the GPU cannot read by
+    // the time that its call returns.
+    let enqueued = unsafe {
+        pageable.copy_from_nonoverlapping(source.as_ptr().cast(), bytes);
+        submission.copy(Direction::Up, pageable.expose_provenance(), device, bytes)
+    };
+    submission
+        .finish(enqueued)
+        .map(InFlight::detach)
+        .map_err(|stopped| stopped.error)
+}
+
+impl fmt::Debug for Stager {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stager")
+            .field("device", self.device())
+            .field("threads", &self.threads())
+            .field(
+                "pinned_bytes",
+                &(self.slots().count() * self.slots().slot_bytes()),
+            )
+            .finish()
+    }
+}
