@@ -5,6 +5,7 @@ mod frame;
 
 mod alloc;
 mod gather;
+mod staging;
 
 pub use frame::{Options, run};
 
@@ -13,4 +14,7 @@ pub use frame::{Options, run};
 const ALL: &[frame::Benchmark] = &[
     alloc::BENCHMARK,
     gather::BENCHMARK,
+    staging::memory::BENCHMARK,
+    staging::files::BENCHMARK,
+    staging::tuning::BENCHMARK,
 ];

@@ -21,7 +21,7 @@ use serde::Serialize;
 pub use bare::{Bare, BareBuffer, BareEvent, Direction, Status};
 pub use context::{Context, Side};
 pub use row::{Figure, Row};
-pub use settings::Setting;
+pub use settings::{Setting, number};
 pub use timing::{Samples, Watch, interleave};
 
 use super::ALL;

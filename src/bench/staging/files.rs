@@ -1,0 +1,117 @@
+//! A cached file, whole and as a model's tensors, against `mmap` and `cudaMemcpy`.
+
+use std::fs::File;
+use std::io::Write;
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+use cuda_pinned::{DeviceBuf, DeviceView, Stager};
+use cuda_pinned_rig::data;
+
+use super::{Ground, SHIFT, SHIFTS, tuning};
+use crate::bench::frame::{Benchmark, Context, Row, Setting, Side};
+
+pub const BENCHMARK: Benchmark = Benchmark {
+    name: "files",
+    about: "a cached file and a model's tensors, against mmap and cudaMemcpy",
+    settings: &[
+        Setting::new("size", "4G", "8M"),
+        Setting::new("tensors", "300", "30"),
+        Setting::new("variants", "default", "default"),
+        Setting::new("rounds", "3", "1"),
+    ],
+    run,
+};
+
+type Piece = (Range<usize>, DeviceView<u8>);
+
+fn run(cx: &Context) -> Result<()> {
+    let bytes = cx.number("size")?;
+    ensure!(bytes >= 1 << 20, "the size must be 1M or more");
+    let ground = Ground::new(cx, bytes)?;
+    let mut file = tempfile::tempfile()?;
+    file.write_all(&ground.source[..bytes + SHIFT * SHIFTS])?;
+
+    let whole = [(0..bytes, ground.target.slice(..bytes)?)];
+    let tensor = |range: Range<usize>| {
+        Ok((
+            range.clone(),
+            DeviceBuf::zeroed(cx.device(), range.len())?.into(),
+        ))
+    };
+    let model: Vec<_> = tensors(bytes, cx.number("tensors")?)
+        .map(tensor)
+        .collect::<Result<_>>()?;
+    for variant in cx.words("variants")? {
+        let stager = tuning::stager(cx, variant)?;
+        for (name, pieces) in [("file", &whole[..]), ("model", &model)] {
+            let row = load(cx, (&ground, &stager), &file, name, pieces)?;
+            cx.report(row.with(
+                "variant",
+                Some(variant).filter(|&variant| variant != "default"),
+            ))?;
+        }
+    }
+    Ok(())
+}
+
+/// One tensor of a quarter of the file, then ones spread evenly in magnitude from 2 KiB to a
+/// sixty-fourth of it, each at an odd offset.
+fn tensors(file_bytes: usize, count: usize) -> impl Iterator<Item = Range<usize>> {
+    let octaves = (file_bytes as f64 / 64.0 / 2048.0).log2();
+    let small = move |draw: u16| (2048.0 * (octaves * f64::from(draw) / 65536.0).exp2()) as usize;
+    let sizes = [file_bytes / 4, 2048]
+        .into_iter()
+        .chain(data::random(count, 3).into_iter().map(small));
+    let place = |end: &mut usize, size| {
+        let start = *end | 1;
+        *end = start + size;
+        Some(start..*end)
+    };
+    sizes
+        .take(count)
+        .scan(0, place)
+        .take_while(move |range| range.end <= file_bytes)
+}
+
+fn load(
+    cx: &Context,
+    (ground, stager): (&Ground, &Stager),
+    file: &File,
+    name: &str,
+    pieces: &[Piece],
+) -> Result<Row> {
+    let stream = &ground.stream;
+    let (ours, mapped) = cx.compare(cx.number("rounds")?, |side, watch| {
+        let shift = ground.turns.replace(ground.turns.get() + 1) % SHIFTS * SHIFT;
+        match side {
+            Side::Ours => watch.time(|| {
+                let mut job = stager.uploads(stream);
+                for (range, dev) in pieces {
+                    job.file(file, (shift + range.start) as u64, dev);
+                }
+                job.run().and_then(|()| stream.synchronize())
+            })?,
+            // The mapping is made inside the timing, and removed outside it.
+            Side::Baseline(bare) => drop(watch.time(|| {
+                // SAFETY: the file has no name, and this process does not write it any more.
+                let map = unsafe { memmap2::Mmap::map(file) }?;
+                for (range, dev) in pieces {
+                    // SAFETY: both are equally long, and kept until the stream has passed.
+                    unsafe {
+                        bare.upload(stream, &map[shift..][range.clone()], dev.device_address())
+                    }?;
+                }
+                bare.synchronize(stream).map(|()| map)
+            })?),
+        }
+        let source = &ground.source[shift..];
+        pieces
+            .iter()
+            .try_for_each(|(range, dev)| ground.check_device(dev, &source[range.clone()]))
+    })?;
+    let bytes = pieces.iter().map(|(range, _)| range.len()).sum();
+    Ok(Row::speed(name, bytes, &ours, &mapped)
+        .against("mmap + cudaMemcpyAsync")
+        .at_least(8.0))
+}
