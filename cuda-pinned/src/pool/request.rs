@@ -85,8 +85,8 @@ impl<'a, T> PoolRequest<'a, T> {
         }
     }
 
-    /// Blocks until there is room. The timeout does not cut short the pinning of a slab, and
-    /// [`Duration::MAX`] means none.
+    /// Blocks until there is room. [`Duration::MAX`] means no timeout. If this call itself pins or
+    /// releases a slab, the timeout does not cut that short.
     ///
     /// # Errors
     /// As [`now`](Self::now), but [`ErrorKind::TimedOut`] in place of a full pool.
@@ -97,7 +97,7 @@ impl<'a, T> PoolRequest<'a, T> {
             Start::Missing(need) => need,
         };
         let deadline = Instant::now().checked_add(timeout);
-        let span = (self.pool.take(need, true).transpose())
+        let span = (self.pool.take(need, false).transpose())
             .or_else(|| Place::join(self.pool, need).block_until(deadline))
             .unwrap_or_else(|| Err(self.pool.refuse(ErrorKind::TimedOut, need)))?;
         Ok(self.room(span))

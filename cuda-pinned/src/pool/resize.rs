@@ -21,8 +21,8 @@ fn is_refusal(result: &Result<()>) -> bool {
 }
 
 impl Shared {
-    /// Adds a slab that holds `need`, unless the idle slabs that were to make way for it have been
-    /// put to use. The caller has set `resizing`; this clears it, and the caller then settles.
+    /// Adds a slab that holds `need`, unless the slabs that were to make way for it are no longer
+    /// idle. The caller has set `resizing`; this clears it, and the caller then settles.
     pub fn grow<'a>(&'a self, state: Locked<'a>, need: Need) -> Relocked<'a> {
         let shortfall = self.shortfall(&state, need);
         if shortfall > state.arena.idle_bytes() {

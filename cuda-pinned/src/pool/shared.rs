@@ -200,10 +200,10 @@ impl Shared {
                 wakers.extend(state.queue.answer(ticket, Ok(span)));
                 continue;
             }
-            match self.prospect(&state, need) {
-                Prospect::Grow => wakers.extend(state.queue.swap_waker(ticket, None)),
-                Prospect::AwaitResize => {}
-                Prospect::Full => state.starved = true,
+            // Also when idle slabs can make way: latecomers would put them to use first.
+            state.starved |= self.shortfall(&state, need) > 0;
+            if self.prospect(&state, need) == Prospect::Grow {
+                wakers.extend(state.queue.swap_waker(ticket, None));
             }
             break;
         }
