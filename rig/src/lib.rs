@@ -7,6 +7,7 @@ mod foreign;
 mod gpu;
 mod hold;
 mod kernel;
+pub mod trace;
 
 use std::sync::Arc;
 use std::time::Duration;

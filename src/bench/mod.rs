@@ -6,6 +6,7 @@ mod frame;
 mod alloc;
 mod gather;
 mod staging;
+mod pool;
 
 pub use frame::{Options, run};
 
@@ -17,4 +18,5 @@ const ALL: &[frame::Benchmark] = &[
     staging::memory::BENCHMARK,
     staging::files::BENCHMARK,
     staging::tuning::BENCHMARK,
+    pool::BENCHMARK,
 ];

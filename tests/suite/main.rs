@@ -14,6 +14,10 @@ mod neighbours;
 mod owned;
 #[cfg(target_os = "linux")]
 mod pages;
+mod pool;
+#[cfg(unix)]
+mod pool_fork;
+mod pool_waiting;
 #[cfg(target_os = "linux")]
 mod process;
 mod raw_calls;
@@ -43,6 +47,10 @@ fn main() -> std::process::ExitCode {
         registration::cases,
         scopes::cases,
         gather::cases,
+        pool::cases,
+        #[cfg(unix)]
+        pool_fork::cases,
+        pool_waiting::cases,
         rig::cases,
         ring::cases,
         staging::cases,

@@ -4,9 +4,13 @@
 //! last the [`queue`].
 
 mod arena;
+#[cfg(all(test, not(loom)))]
+mod arena_tests;
 mod block;
 mod builder;
 mod cache;
+#[cfg(all(test, loom))]
+mod loom;
 mod queue;
 mod report;
 mod request;

@@ -79,6 +79,11 @@ calls! {
     cudaEventRecord(event: Pointer, stream: Pointer);
     cudaEventSynchronize(event: Pointer);
     cudaEventDestroy(event: Pointer);
+    cudaMemPoolCreate(out: *mut Pointer, properties: *const c_void);
+    cudaMemPoolSetAttribute(pool: Pointer, attribute: c_int, value: Pointer);
+    cudaMemPoolDestroy(pool: Pointer);
+    cudaMallocFromPoolAsync(out: *mut Pointer, bytes: usize, pool: Pointer, stream: Pointer);
+    cudaFreeAsync(pointer: Pointer, stream: Pointer);
 }
 
 impl Bare {
