@@ -28,6 +28,7 @@ cases![
     both(a_writable_pin_works_in_a_page_pinned_read_only_before),
     both(a_writable_pin_works_in_a_page_pinned_read_only_after),
     both(a_shared_pin_waits_for_copies_from_a_clone),
+    sim(a_shared_pin_waits_for_a_copy_that_starts_while_it_waits),
     sim(a_failed_copy_may_drop_the_registration_that_it_read),
 ];
 
@@ -183,6 +184,26 @@ fn a_shared_pin_waits_for_copies_from_a_clone(rig: &Rig) -> Outcome {
         Ok(())
     })?;
     assert_eq!(read(&stream, &dev)?, values());
+    Ok(())
+}
+
+fn a_shared_pin_waits_for_a_copy_that_starts_while_it_waits(rig: &Rig) -> Outcome {
+    let (sim, (stream, _host, dev)) = (crate::fixture::sim(rig), setup(rig)?);
+    let shared = Arc::<[u32]>::from(values());
+    let (pinned, first) = (register(rig.device(), shared.clone())?, sim.hold(&stream)?);
+    std::thread::scope(|threads| {
+        stream.scope(|s| {
+            s.upload(&shared, &dev)?;
+            threads.spawn(|| pinned.unregister().unwrap());
+            crate::fixture::eventually(|| sim.calls("cudaEventSynchronize") > 0);
+            let _second = sim.hold(&stream)?;
+            s.upload(&shared, &dev)?;
+            first.release();
+            std::thread::sleep(MOMENT);
+            assert_eq!(sim.calls("cudaHostUnregister"), 0);
+            Ok(())
+        })
+    })?;
     Ok(())
 }
 

@@ -75,9 +75,9 @@ impl Region {
 
     /// Waits until no work reads the region. It must have left the registry.
     pub fn wait_for_readers(self: &Arc<Self>) -> Result<()> {
-        let Some(readers) = &self.readers else {
+        if self.readers.is_none() {
             return Ok(());
-        };
+        }
         if unpoisoned(self.lessees.lock()).contains(&thread::current().id()) {
             let message =
                 "the memory is lent to the call that is releasing it; release it afterwards";
@@ -87,6 +87,14 @@ impl Region {
         while Arc::strong_count(self) > 1 {
             backoff.wait();
         }
+        self.wait_for_known_readers()
+    }
+
+    /// Waits for the work that has been enqueued so far.
+    pub fn wait_for_known_readers(&self) -> Result<()> {
+        let Some(readers) = &self.readers else {
+            return Ok(());
+        };
         let readers = unpoisoned(readers.lock()).clone();
         readers
             .iter()

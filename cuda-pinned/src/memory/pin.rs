@@ -89,6 +89,8 @@ impl Pin {
         self.device
             .refuse_if_forked()
             .map_err(|error| error.with_bytes(self.bytes()))?;
+        // The long wait comes while it is listed, so that work enqueued meanwhile is seen too.
+        self.region.wait_for_known_readers()?;
         // Unlisted first: once it is released, another thread may pin the same address.
         let registry = &self.device.driver().registry;
         let _gap = self.region.readers.is_some().then(|| registry.gap());
