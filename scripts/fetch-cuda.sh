@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Fetches a CUDA runtime with its headers, or libclang, as wheels, and prints the folder.
+# Fetches a CUDA runtime with its headers, nvcc or libclang, as wheels, and prints the folder.
 #
 #   CUDA_PATH=$(scripts/fetch-cuda.sh 13.0)
 #   LIBCLANG_PATH=$(scripts/fetch-cuda.sh libclang)
@@ -26,12 +26,16 @@ case $name in
     wheels=('nvidia-cuda-runtime==13.*' 'nvidia-cuda-crt==13.*')
     inner=nvidia/cu13
     ;;
+nvcc)
+    wheels=(nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88)
+    inner=nvidia/cu13
+    ;;
 libclang)
     wheels=(libclang==18.1.1)
     inner=clang/native
     ;;
 *)
-    echo "usage: $0 12.0|12.9|13.0|13-newest|libclang" >&2
+    echo "usage: $0 12.0|12.9|13.0|13-newest|nvcc|libclang" >&2
     exit 2
     ;;
 esac

@@ -19,6 +19,8 @@
 #![warn(missing_docs)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
+#[cfg(doctest)]
+mod compile_fail;
 mod device;
 mod error;
 pub mod gather;

@@ -48,8 +48,8 @@ impl Rig {
     /// The driver refuses.
     pub fn foreign_context(&self) -> Result<ForeignContext> {
         let handle = match &self.backend {
-            // SAFETY: the call writes only its output, and pushes the new context.
             Backend::Gpu(gpu) => {
+                // SAFETY: the call writes only its output, and pushes the new context.
                 output(|out| unsafe { driver::context_create(out, 0, gpu.device) })?
             }
             Backend::Sim(sim) => {
@@ -83,8 +83,8 @@ impl Rig {
         let context = self.primary_context()?;
         let address = match &self.backend {
             Backend::Gpu(_) => {
-                // SAFETY: the call writes only its output.
                 within(context, || {
+                    // SAFETY: the call writes only its output.
                     output(|out| unsafe { driver::device_alloc(out, bytes) })
                 })?
             }
@@ -157,8 +157,8 @@ impl ForeignStream {
     fn new(backend: &Backend, context: Handle) -> Result<Self> {
         let handle = match backend {
             Backend::Gpu(_) => {
-                // SAFETY: the call writes only its output.
                 within(context, || {
+                    // SAFETY: the call writes only its output.
                     output(|out| unsafe { driver::stream_create(out, NON_BLOCKING) })
                 })?
             }

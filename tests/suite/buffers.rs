@@ -174,13 +174,8 @@ fn over_aligned_elements_are_aligned_on_both_sides(rig: &Rig) -> Outcome {
         let mut host = stream.upload(host, &dev)?.wait()?;
         host[2].0 = 0;
         // SAFETY: the device holds what was uploaded.
-        assert_eq!(
-            stream
-                .download(unsafe { dev.assume_valid() }, host)?
-                .wait()?[2]
-                .0,
-            2
-        );
+        let valid = unsafe { dev.assume_valid() };
+        assert_eq!(stream.download(valid, host)?.wait()?[2].0, 2);
         assert_eq!(
             options.align(1 << 20).alloc::<u8>(gpu, 1)?.as_ptr().addr() % (1 << 20),
             0

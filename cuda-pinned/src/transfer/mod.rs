@@ -10,6 +10,8 @@ mod device_alloc;
 mod endpoints;
 mod event;
 mod lend;
+#[cfg(all(test, loom))]
+mod models;
 mod owned;
 mod parking;
 mod scope;
