@@ -5,8 +5,8 @@ mod frame;
 
 mod alloc;
 mod gather;
-mod staging;
 mod pool;
+mod staging;
 
 pub use frame::{Options, run};
 

@@ -15,7 +15,7 @@ mod owned;
 #[cfg(target_os = "linux")]
 mod pages;
 mod pool;
-#[cfg(unix)]
+#[cfg(target_os = "linux")]
 mod pool_fork;
 mod pool_waiting;
 #[cfg(target_os = "linux")]
@@ -48,7 +48,7 @@ fn main() -> std::process::ExitCode {
         scopes::cases,
         gather::cases,
         pool::cases,
-        #[cfg(unix)]
+        #[cfg(target_os = "linux")]
         pool_fork::cases,
         pool_waiting::cases,
         rig::cases,

@@ -25,7 +25,7 @@ cases![
 ];
 
 /// Runs `child` in a forked process, which must not panic. The parent's copy is never called.
-fn fork(child: impl FnOnce()) {
+pub fn fork(child: impl FnOnce()) {
     // SAFETY: the child takes no lock but the allocator's, which the C library resets, and ends
     // without returning.
     unsafe {
