@@ -110,10 +110,13 @@ impl Probe {
 
 impl Wake for Probe {
     fn wake(self: Arc<Self>) {
-        self.finish();
+        self.wake_by_ref();
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
+        if thread::current().name() != Some(WATCHER) {
+            MISTAKE.set(Some("woken by another thread"));
+        }
         self.finish();
     }
 }
@@ -158,11 +161,13 @@ fn a_waker_that_is_replaced_loses_no_wake_up() {
         let fence = Point::first_of(0);
         let waiter = completion.wake_at(&fence, Waker::noop().clone()).unwrap();
         fence.pass();
-        let (waker, woken) = task(&fence);
-        let in_time = waiter.set_waker(Some(waker));
-        drop(waiter);
-        if in_time {
+        let (probe, woken) = Probe::new(&fence, false);
+        let probe = Arc::new(probe);
+        if waiter.set_waker(Some(Arc::clone(&probe).into())) {
             woken.recv().unwrap();
+        } else {
+            // Kept, it would go with the waiter, of which the watcher may hold the last.
+            assert_eq!(Arc::strong_count(&probe), 1);
         }
     });
 }
