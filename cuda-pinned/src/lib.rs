@@ -38,6 +38,8 @@ mod transfer;
 
 pub use device::{Device, DeviceInfo, HostInfo};
 pub use error::{CudaError, Error, ErrorKind, Failed, Result};
+#[cfg(feature = "dlpack")]
+pub use interop::dlpack;
 pub use memory::{
     Access, AllocFlags, AllocOptions, AssumeValid, DeviceBuf, DeviceView, Exclusive, MemoryKind,
     PinnedBuf, PointerInfo, RegisterFlags, Registered, Shared, StableMemory, alloc, query,

@@ -22,6 +22,14 @@ impl<T> Failed<T> {
         Self { error, value: None }
     }
 
+    #[cfg(feature = "dlpack")]
+    pub(crate) fn map<U>(self, convert: impl FnOnce(T) -> U) -> Failed<U> {
+        Failed {
+            error: self.error,
+            value: self.value.map(convert),
+        }
+    }
+
     /// Why the call failed.
     pub fn error(&self) -> &Error {
         &self.error

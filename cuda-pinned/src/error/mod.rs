@@ -31,6 +31,10 @@ pub enum ErrorKind {
     InvalidArgument,
     /// The two sides of a copy differ in length.
     LengthMismatch,
+    /// A tensor's elements are not of the type that was asked for.
+    TypeMismatch,
+    /// A tensor's elements do not follow one another in row-major order.
+    NotContiguous,
     /// A range does not lie within its buffer.
     OutOfBounds,
     /// Two pieces of one call would write the same memory.

@@ -40,19 +40,10 @@ pub fn register_with<O: StableMemory>(
     owner: O,
     flags: RegisterFlags,
 ) -> Result<Registered<O>, Failed<O>> {
-    // Behind a raw pointer, since moving a `Box` would invalidate pointers into its memory.
-    let mut owner = NonNull::from(Box::leak(Box::new(owner)));
-    // SAFETY: the box was just made, and nothing else points to it.
-    let memory = unsafe { owner.as_mut() }.memory();
-    let mut registered = Registered {
-        owner,
-        memory,
-        pin: None,
-        owns: PhantomData,
-    };
+    let mut registered = Registered::without_pin(owner);
     // SAFETY: by `StableMemory` the slice is valid and is shared only if it says so. It stays
     // mapped until the owner is taken out, which follows the release of the pin.
-    match unsafe { pin_slice(device, memory, flags, is_shared::<O>()) } {
+    match unsafe { pin_slice(device, registered.memory, flags, is_shared::<O>()) } {
         Ok(pin) => {
             registered.pin = pin;
             Ok(registered)
@@ -119,6 +110,20 @@ impl<O: StableMemory> Registered<O> {
         match self.unpin() {
             Ok(()) => Ok(self.into_owner()),
             Err(error) => Err(Failed::returning(error, self)),
+        }
+    }
+
+    /// Holds `owner` and registers nothing, which is all that memory pinned by others needs.
+    pub(crate) fn without_pin(owner: O) -> Self {
+        // Behind a raw pointer, since moving a `Box` would invalidate pointers into its memory.
+        let mut owner = NonNull::from(Box::leak(Box::new(owner)));
+        // SAFETY: the box was just made, and nothing else points to it.
+        let memory = unsafe { owner.as_mut() }.memory();
+        Self {
+            owner,
+            memory,
+            pin: None,
+            owns: PhantomData,
         }
     }
 

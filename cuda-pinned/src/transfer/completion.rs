@@ -147,7 +147,8 @@ impl<F: Fence> Completion<F> {
         let mut state = lock(&self.state);
         let was = state.watcher;
         // Started under the lock, so that nobody relies on a thread that then fails to start.
-        let watched = was != Worker::Absent || self.spawn(fence, "cuda-pinned-watch", Self::watch);
+        let watched = was != Worker::Absent
+            || (fence.may_spawn() && self.spawn("cuda-pinned-watch", Self::watch));
         if !watched && wakes {
             drop(state);
             return false;
@@ -175,13 +176,12 @@ impl<F: Fence> Completion<F> {
         watched
     }
 
-    fn spawn(self: &Arc<Self>, fence: &F, name: &str, run: fn(&Arc<Self>)) -> bool {
+    fn spawn(self: &Arc<Self>, name: &str, run: fn(&Arc<Self>)) -> bool {
         let this = Arc::clone(self);
-        fence.may_spawn()
-            && thread::Builder::new()
-                .name(name.into())
-                .spawn(move || run(&this))
-                .is_ok()
+        thread::Builder::new()
+            .name(name.into())
+            .spawn(move || run(&this))
+            .is_ok()
     }
 
     fn watch(self: &Arc<Self>) {
@@ -278,10 +278,19 @@ impl<F: Fence> Completion<F> {
 
     /// Has the releaser drop `value`. `fence` only speaks for the system, and need not be pending.
     pub fn release_soon(self: &Arc<Self>, fence: &F, value: Box<dyn Send>) {
+        self.release_unfenced(Load { pool: None, value }, || fence.may_spawn());
+    }
+
+    /// Has the releaser drop `load`, which no work uses.
+    pub fn release_unfenced(self: &Arc<Self>, load: Load, may_spawn: impl Fn() -> bool) {
         let mut state = lock(&self.state);
-        state.finished.push_back(Load { pool: None, value });
+        match load.pool {
+            Some(_) => state.finished.push_front(load),
+            None => state.finished.push_back(load),
+        }
+        let start = || may_spawn() && self.spawn("cuda-pinned-free", Self::release);
         match state.releaser {
-            Worker::Absent if !self.spawn(fence, "cuda-pinned-free", Self::release) => return,
+            Worker::Absent if !start() => return,
             Worker::Idle => self.to_release.notify_one(),
             Worker::Absent | Worker::Busy => {}
         }

@@ -27,9 +27,12 @@ impl Fence for Event {
     }
 
     fn may_spawn(&self) -> bool {
-        self.device()
-            .is_some_and(|device| device.runtime().before_os_call("pthread_create").is_ok())
+        self.device().is_some_and(may_spawn)
     }
+}
+
+fn may_spawn(device: &Device) -> bool {
+    device.runtime().before_os_call("pthread_create").is_ok()
 }
 
 /// Drops its value if the GPU is known to have let go of it, and otherwise leaks and reports it.
@@ -132,6 +135,19 @@ pub(crate) fn reclaim_for_pool(device: &Device, pool: PoolId) {
 }
 
 impl Device {
+    /// Lets go of `cargo`, which no work uses, for a caller that must not stall. Its pool, if it
+    /// has one, can take it back at once. After a fork and at exit it is leaked.
+    #[cfg(feature = "dlpack")]
+    pub(crate) fn release_elsewhere(&self, mut cargo: impl super::sealed::Cargo + Send + 'static) {
+        let token = super::sealed::Token(());
+        if self.has_forked() || crate::os::process::is_exiting() {
+            self.count_leak(cargo.cargo_bytes(token));
+            return mem::forget(cargo);
+        }
+        let (pool, value) = (cargo.park(token), Box::new(cargo));
+        completion(self.driver()).release_unfenced(Load { pool, value }, || may_spawn(self));
+    }
+
     /// Releases now, on this thread, the memory of dropped transfers whose stream has passed.
     ///
     /// A background thread does the same within about a millisecond, so this is for code that
