@@ -4,6 +4,7 @@
 mod harness;
 
 mod buffers;
+mod dlpack;
 mod events;
 mod failures;
 mod fixture;
@@ -33,6 +34,10 @@ fn main() -> std::process::ExitCode {
     harness::run(&[
         // One module a line.
         buffers::cases,
+        dlpack::export::cases,
+        dlpack::import::cases,
+        #[cfg(target_os = "linux")]
+        dlpack::process::cases,
         events::cases,
         failures::cases,
         futures::cases,

@@ -1,0 +1,7 @@
+//! DLPack, against a producer and a consumer written in Rust. tests/dlpack has the real ones.
+
+pub mod export;
+pub mod import;
+#[cfg(target_os = "linux")]
+pub mod process;
+mod producer;
