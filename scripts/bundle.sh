@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 # A flag that changed the profile would rebuild everything, so the copies are stripped instead.
-artifacts=$(cargo build --release --workspace --bins --examples --test suite \
+artifacts=$(cargo build --release --workspace --bins --examples --test suite --features interop \
     --message-format=json-render-diagnostics "$@")
 
 rm -rf bundle

@@ -34,6 +34,7 @@ mod runtime;
 pub mod sim;
 mod staging;
 mod sync;
+mod trace;
 mod transfer;
 
 pub use device::{Device, DeviceInfo, HostInfo};

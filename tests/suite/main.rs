@@ -10,6 +10,8 @@ mod failures;
 mod fixture;
 mod futures;
 mod gather;
+#[cfg(feature = "interop")]
+mod interop;
 mod lending;
 mod neighbours;
 mod owned;
@@ -41,6 +43,16 @@ fn main() -> std::process::ExitCode {
         events::cases,
         failures::cases,
         futures::cases,
+        #[cfg(feature = "interop")]
+        interop::bytes::cases,
+        #[cfg(feature = "interop")]
+        interop::cudarc::cases,
+        #[cfg(feature = "interop")]
+        interop::mappings::cases,
+        #[cfg(feature = "interop")]
+        interop::numbers::cases,
+        #[cfg(feature = "interop")]
+        interop::tracing::cases,
         lending::cases,
         neighbours::cases,
         owned::cases,

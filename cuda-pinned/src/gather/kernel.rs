@@ -8,6 +8,7 @@ use crate::device::{Cuda, Device};
 use crate::error::Result;
 use crate::runtime::gather::RawKernel;
 use crate::sync::unpoisoned;
+use crate::trace::event;
 
 /// What the last attempt to load gave. A lock for each device, since loading can take long.
 type Attempt = Arc<Mutex<Option<Result<RawKernel>>>>;
@@ -45,7 +46,19 @@ fn load(cuda: &Cuda<'_>, retry: bool) -> Result<RawKernel> {
     );
     let mut attempt = unpoisoned(attempt.lock());
     attempt.take_if(|last| retry && last.is_err());
-    attempt
-        .get_or_insert_with(|| cuda.call("cuModuleLoadData", |rt| rt.load_gather_kernel()))
-        .clone()
+    if let Some(last) = &*attempt {
+        return last.clone();
+    }
+    let loaded = cuda.call("cuModuleLoadData", |rt| rt.load_gather_kernel());
+    *attempt = Some(loaded.clone());
+    drop(attempt);
+    if let Err(error) = &loaded {
+        event!(
+            WARN,
+            device,
+            "falling back on gathering without the kernel",
+            error = error.to_string()
+        );
+    }
+    loaded
 }

@@ -8,6 +8,7 @@ use super::{AllocFlags, AllocOptions, RegisterFlags, Release};
 use crate::device::Device;
 use crate::error::{CudaError, Error, ErrorKind, Result};
 use crate::os::{self, Claim, HUGE_PAGE, Pages};
+use crate::trace::event;
 
 /// `cudaHostAlloc` aligns at least as well as `cudaMalloc` is documented to.
 const DRIVER_ALIGNMENT: usize = 256;
@@ -37,7 +38,13 @@ impl Allocation {
         let _claim = Claim::new(layout.size())?;
         if options.uses_own_pages(device) {
             match Self::from_pages(device, layout, options) {
-                Err(error) if is_forbidden(&error) => {}
+                Err(error) if is_forbidden(&error) => event!(
+                    WARN,
+                    device,
+                    "falling back on cudaHostAlloc",
+                    bytes = layout.size(),
+                    error = error.to_string()
+                ),
                 result => return result,
             }
         }
@@ -55,11 +62,25 @@ impl Allocation {
         let pages = Pages::map(runtime, bytes, align)?;
         let address = pages.address();
         // Both are wishes. Where the system refuses, the memory is slower and just as right.
-        if huge {
-            _ = os::advise_huge(runtime, address, bytes);
+        if huge && let Err(error) = os::advise_huge(runtime, address, bytes) {
+            event!(
+                INFO,
+                device,
+                "falling back on small pages",
+                bytes = bytes,
+                error = error.to_string()
+            );
         }
-        if let Some(node) = options.numa_node.or(device.numa_node()) {
-            _ = pages.prefer_node(runtime, node);
+        if let Some(node) = options.numa_node.or(device.numa_node())
+            && let Err(error) = pages.prefer_node(runtime, node)
+        {
+            event!(
+                INFO,
+                device,
+                "falling back on any NUMA node",
+                bytes = bytes,
+                error = error.to_string()
+            );
         }
         // The driver would fault the pages in on one thread, and stall all others meanwhile.
         // SAFETY: the mapping is new, writable and at least `bytes` long.

@@ -1,10 +1,12 @@
 //! One pin: a range that the driver knows, and that the registry lists for as long.
 
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Instant;
 
 use super::{AllocFlags, RegisterFlags};
 use crate::device::{Device, Region};
 use crate::error::{CudaError, Result};
+use crate::trace::event;
 
 /// It has no `Drop`: whoever owns the memory must know whether [`release`](Self::release) worked.
 pub(crate) struct Pin {
@@ -31,8 +33,9 @@ impl Pin {
             RegisterFlags::READ_ONLY,
             read_only && device.properties().can_register_read_only,
         );
+        let began = Instant::now();
         let cuda = device.enter()?;
-        let _gap = shared.then(|| device.driver().registry.gap());
+        let gap = shared.then(|| device.driver().registry.gap());
         // SAFETY: the caller keeps the range mapped.
         cuda.call_for("cudaHostRegister", bytes, |rt| unsafe {
             rt.host_register(start, bytes, flags.bits())
@@ -47,16 +50,18 @@ impl Pin {
                 flags.contains(RegisterFlags::PORTABLE),
             )
         };
-        Ok(Self::list(device, region, false))
+        let pin = Self::list(device, region, false);
+        drop((gap, cuda));
+        Ok(pin.announced(began))
     }
 
     pub fn allocate(device: &Device, bytes: usize, flags: AllocFlags) -> Result<Self> {
-        let cuda = device.enter()?;
-        let start = cuda.call_for("cudaHostAlloc", bytes, |rt| {
+        let began = Instant::now();
+        let start = device.enter()?.call_for("cudaHostAlloc", bytes, |rt| {
             rt.host_alloc(bytes, flags.bits())
         })?;
         let region = region(device, start, bytes, flags.contains(AllocFlags::PORTABLE));
-        Ok(Self::list(device, region, true))
+        Ok(Self::list(device, region, true).announced(began))
     }
 
     fn list(device: &Device, region: Region, driver_allocated: bool) -> Self {
@@ -67,6 +72,18 @@ impl Pin {
             region,
             driver_allocated,
         }
+    }
+
+    fn announced(self, began: Instant) -> Self {
+        event!(
+            DEBUG,
+            &self.device,
+            "pinned",
+            bytes = self.bytes(),
+            driver_allocated = self.driver_allocated,
+            seconds = began.elapsed().as_secs_f64()
+        );
+        self
     }
 
     pub fn device(&self) -> &Device {
@@ -81,6 +98,11 @@ impl Pin {
         self.region.bytes
     }
 
+    #[cfg(feature = "cudarc")]
+    pub fn is_read_only(&self) -> bool {
+        self.region.read_only
+    }
+
     /// After a failure the range is still pinned, and this can be called again.
     ///
     /// # Safety
@@ -93,9 +115,10 @@ impl Pin {
         self.region.wait_for_known_readers()?;
         // Unlisted first: once it is released, another thread may pin the same address.
         let registry = &self.device.driver().registry;
-        let _gap = self.region.readers.is_some().then(|| registry.gap());
+        let gap = self.region.readers.is_some().then(|| registry.gap());
         registry.remove(&self.region);
         let (start, bytes) = (self.start(), self.bytes());
+        let began = Instant::now();
         let released = self.region.wait_for_readers().and_then(|()| {
             let cuda = self.device.enter()?;
             if self.driver_allocated {
@@ -109,13 +132,22 @@ impl Pin {
         });
         match released {
             // A reset of the context has done it already.
-            Err(error) if error.cuda() == Some(CudaError::HostMemoryNotRegistered) => Ok(()),
+            Err(error) if error.cuda() == Some(CudaError::HostMemoryNotRegistered) => {}
             Err(error) => {
                 registry.insert(&self.region);
-                Err(error)
+                return Err(error);
             }
-            Ok(()) => Ok(()),
+            Ok(()) => {}
         }
+        drop(gap);
+        event!(
+            DEBUG,
+            &self.device,
+            "released",
+            bytes = bytes,
+            seconds = began.elapsed().as_secs_f64()
+        );
+        Ok(())
     }
 
     /// Takes the range out of the registry while it is still pinned, because its context is lost

@@ -131,6 +131,11 @@ impl<O: StableMemory> Registered<O> {
         self.memory.as_ptr()
     }
 
+    #[cfg(feature = "cudarc")]
+    pub(crate) fn is_read_only(&self) -> bool {
+        is_shared::<O>() || self.pin.as_ref().is_some_and(Pin::is_read_only)
+    }
+
     fn unpin(&mut self) -> Result<()> {
         if let Some(pin) = &self.pin {
             // SAFETY: work in flight owns or borrows `self`, and we have it exclusively.

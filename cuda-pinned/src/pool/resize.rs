@@ -9,6 +9,7 @@ use super::sizing::{FIRST_SLAB, PAGE};
 use crate::error::{CudaError, Error, ErrorKind, Result};
 use crate::memory::Allocation;
 use crate::sync::unpoisoned;
+use crate::trace::event;
 
 /// The lock, taken again, and how the work went.
 type Relocked<'a> = (Locked<'a>, Result<()>);
@@ -108,6 +109,7 @@ impl Shared {
     }
 
     fn pin<'a>(&'a self, state: Locked<'a>, bytes: u64, align: u64) -> Relocked<'a> {
+        let pinned = state.pinned;
         drop(state);
         let align = if self.sizing.aligns_slabs {
             align
@@ -117,6 +119,22 @@ impl Shared {
         let slab = Layout::from_size_align(bytes as usize, align as usize)
             .map_err(|_| self.too_large(bytes))
             .and_then(|layout| Allocation::new(&self.device, layout, &self.options));
+        match &slab {
+            Ok(_) => event!(
+                INFO,
+                &self.device,
+                "pool grew",
+                bytes = bytes,
+                pinned_bytes = pinned + bytes
+            ),
+            Err(error) => event!(
+                WARN,
+                &self.device,
+                "pool was refused a slab",
+                bytes = bytes,
+                error = error.to_string()
+            ),
+        }
         let mut state = self.lock();
         state.tally.pin_calls += 1;
         let result = slab.map(|slab| {

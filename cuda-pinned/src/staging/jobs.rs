@@ -14,6 +14,7 @@ use super::file::reopen_direct;
 use super::pipeline::{Piece, Watcher};
 use super::upload::{self, Source};
 use crate::error::{Error, ErrorKind, Result};
+use crate::trace::event;
 use crate::transfer::sealed::Bind;
 use crate::transfer::{DeviceDestination, DeviceSource, Stream, Submission, require_equal_lengths};
 
@@ -203,6 +204,15 @@ impl<'a> UploadJob<'a> {
                     .entry(ptr::from_ref(file))
                     .or_insert_with(|| reopen_direct(file));
             }
+        }
+        let buffered = direct.values().filter(|file| file.is_none()).count();
+        if buffered > 0 {
+            event!(
+                INFO,
+                self.list.stream.device(),
+                "falling back on the page cache",
+                files = buffered
+            );
         }
         let redirect = |piece: Piece<Source<'a>>| match piece.host {
             Source::File(file, offset) => {

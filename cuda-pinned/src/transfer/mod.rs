@@ -27,4 +27,6 @@ pub use owned::{Opaque, Readable, Transfer, Upload};
 pub(crate) use parking::{reclaim, reclaim_for_pool};
 pub use scope::Scope;
 pub use stream::{Stream, WaitMode};
-pub(crate) use submission::{Guard, InFlight, Stopped, Submission, require_equal_lengths};
+#[cfg(feature = "cudarc")]
+pub(crate) use submission::Guard;
+pub(crate) use submission::{InFlight, Stopped, Submission, require_equal_lengths};

@@ -145,6 +145,7 @@ impl<'a> Submission<'a> {
         self.kept.add(owner, bytes);
     }
 
+    #[cfg(feature = "cudarc")]
     pub(crate) fn guard(&mut self, guard: impl Guard + 'a) {
         self.guards.push(Box::new(guard));
     }
