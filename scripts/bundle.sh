@@ -5,11 +5,11 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 # A flag that changed the profile would rebuild everything, so the copies are stripped instead.
-artifacts=$(cargo build --release --workspace --bins --examples --test suite --features interop \
+artifacts=$(cargo build --release --workspace --lib --bins --examples --test suite --features interop \
     --message-format=json-render-diagnostics "$@")
 
 rm -rf bundle
-mkdir -p bundle/examples
+mkdir -p bundle/examples bundle/dlpack
 while IFS= read -r executable; do
     case $executable in
     */examples/*) copy=bundle/examples/${executable##*/} ;;
@@ -18,6 +18,10 @@ while IFS= read -r executable; do
     esac
     strip -o "$copy" "$executable"
 done < <(sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' <<<"$artifacts")
+
+bridge=$(grep -o '[^"]*/libdlpack_bridge\.so' <<<"$artifacts")
+strip -o bundle/dlpack/libdlpack_bridge.so "$bridge"
+cp tests/dlpack/*.py bundle/dlpack
 
 install -m 755 scripts/run-bundle.sh bundle/run.sh
 du -sh bundle

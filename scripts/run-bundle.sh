@@ -4,8 +4,9 @@
 #   run.sh [STEP[@SECONDS][:ARGUMENTS]]...
 #   run.sh suite 'bench@120:alloc --json'
 #
-# Steps: info, roundtrip, suite, examples, bench, sanitizer; all of them by default. Each has a time
-# limit, and a failed step does not stop the rest. If OUT names a folder, logs go there too.
+# Steps: info, roundtrip, suite, examples, dlpack, bench, sanitizer; all of them by default. Each
+# has a time limit, and a failed step does not stop the rest. If OUT names a folder, logs go there
+# too. dlpack needs pytest, NumPy, PyTorch and JAX in $PYTHON, or else in python3.
 set -uo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 export CUDA_PINNED_REQUIRE_GPU=1
@@ -30,7 +31,7 @@ attempt() {
     summary+=("$(printf '%-28s %4d s  %s' "$name" $((SECONDS - start)) "$result")")
 }
 
-(($#)) || set -- info roundtrip suite examples bench sanitizer
+(($#)) || set -- info roundtrip suite examples dlpack bench sanitizer
 for request; do
     head=${request%%:*}
     step=${head%%@*}
@@ -47,6 +48,13 @@ for request; do
         for example in "$here"/examples/*; do
             [[ -x $example ]] || continue
             attempt "example-${example##*/}" "${limit:-60}" "$example" --gpu "${arguments[@]}"
+        done
+        ;;
+    dlpack)
+        # A process each, so that one library's crash does not hide the others' results.
+        for library in numpy torch jax; do
+            attempt "dlpack-$library" "${limit:-120}" "${PYTHON:-python3}" -B -m pytest -q \
+                --tb=short -p no:cacheprovider "$here/dlpack/test_$library.py" "${arguments[@]}"
         done
         ;;
     sanitizer)

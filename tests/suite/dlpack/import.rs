@@ -6,8 +6,8 @@ use std::sync::Arc;
 use cuda_pinned::dlpack::{self, Abi, Imported, Tensor};
 use cuda_pinned::sim::Failure;
 use cuda_pinned::{
-    AllocFlags, CudaError, Device, DeviceBuf, ErrorKind, Exclusive, Failed, RegisterFlags, Stream,
-    raw, register_with,
+    AllocFlags, CudaError, Device, DeviceBuf, ErrorKind, Exclusive, Failed, RegisterFlags, Stager,
+    Stream, raw, register_with,
 };
 use cuda_pinned_rig::Rig;
 
@@ -23,7 +23,7 @@ cases![
     both(offsets_scalars_empty_tensors_and_idle_strides_are_accepted),
     both(read_only_tensors_are_only_read),
     both(a_second_import_does_not_lean_on_the_first),
-    both(imports_work_in_scopes_and_loans),
+    both(imports_work_in_scopes_the_stager_and_loans),
     both(a_dropped_transfer_deletes_once_the_stream_has_passed),
     sim(a_failed_call_leaves_the_tensor_undeleted),
 ];
@@ -233,7 +233,7 @@ fn a_second_import_does_not_lean_on_the_first(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn imports_work_in_scopes_and_loans(rig: &Rig) -> Outcome {
+fn imports_work_in_scopes_the_stager_and_loans(rig: &Rig) -> Outcome {
     let (stream, host, dev) = setup(rig)?;
     let source = import(rig, Offer::of(host).make(Abi::Legacy).0)?;
     let mut target = import_mut(rig, Offer::of(vec![0; LEN]).make(Abi::Legacy).0)?;
@@ -241,6 +241,12 @@ fn imports_work_in_scopes_and_loans(rig: &Rig) -> Outcome {
         s.upload(&source, &dev)?;
         s.download(&dev, &mut target)
     })?;
+    assert_eq!(target[..], values());
+
+    target.fill(0);
+    let stager = Stager::new(rig.device())?;
+    stager.upload(&stream, &source, &dev)?;
+    stager.download(&stream, &dev, &mut target)?;
     assert_eq!(target[..], values());
 
     let (lent, loans) = stream.lend((source, target), |loans| loans)?;
