@@ -25,6 +25,7 @@ mod device;
 mod error;
 pub mod gather;
 mod interop;
+pub mod image;
 mod memory;
 mod os;
 mod pool;

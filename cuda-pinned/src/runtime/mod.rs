@@ -6,6 +6,7 @@
 
 pub(crate) mod cudart;
 pub(crate) mod gather;
+pub(crate) mod image;
 
 use std::io;
 use std::path::PathBuf;
@@ -69,6 +70,7 @@ pub(crate) struct Properties {
     /// In the form of sysfs: `0000:3b:00.0`. Empty if the device has none.
     pub pci_address: String,
     pub total_memory: usize,
+    pub image_limits: image::Limits,
     pub can_register: bool,
     pub can_register_read_only: bool,
     /// The GPU can read unpinned memory, so a copy from it may outlast the call.
@@ -177,6 +179,18 @@ pub(crate) trait Runtime: gather::GatherCalls + Send + Sync + 'static {
     unsafe fn stream_context(&self, stream: RawStream) -> Status<RawContext>;
     /// `cudaStreamWaitEvent`.
     unsafe fn stream_wait_event(&self, stream: RawStream, event: RawEvent) -> Status;
+
+    /// `cudaMemcpy2DAsync`.
+    unsafe fn copy_2d_async(
+        &self,
+        direction: Direction,
+        copy: image::Copy2d,
+        stream: RawStream,
+    ) -> Status;
+    /// `cuTexObjectCreate`.
+    unsafe fn texture_create(&self, request: &image::TextureRequest) -> Status<image::RawTexture>;
+    /// `cuTexObjectDestroy`.
+    unsafe fn texture_destroy(&self, texture: image::RawTexture) -> Status;
 
     /// `cudaEventCreateWithFlags`.
     fn event_create(&self, options: EventOptions) -> Status<RawEvent>;

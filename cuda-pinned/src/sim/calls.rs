@@ -9,6 +9,7 @@ use super::machine::{Locked, Machine, new_handle};
 use super::memory::Kind;
 use super::queue::{Event, Marker, Work};
 use crate::error::CudaError;
+use crate::runtime::image::{Copy2d, RawTexture, TextureRequest};
 use crate::runtime::{
     CaptureMode, Direction, EventOptions, Location, Properties, RawContext, RawEvent, RawStream,
     Runtime, Status, Versions,
@@ -125,6 +126,7 @@ impl Runtime for Simulator {
                 name: "Simulated GPU".into(),
                 pci_address: String::new(),
                 total_memory: options.device_memory,
+                image_limits: super::image::LIMITS,
                 can_register: options.host_register,
                 can_register_read_only: options.host_register && options.read_only_register,
                 reads_pageable_memory: options.pageable_access,
@@ -366,6 +368,32 @@ impl Runtime for Simulator {
                 }
                 Ok(())
             })
+    }
+
+    unsafe fn copy_2d_async(
+        &self,
+        direction: Direction,
+        copy: Copy2d,
+        stream: RawStream,
+    ) -> Status {
+        self.0
+            .call("cudaMemcpy2DAsync", Enqueues, |state, context| {
+                let stream = state.resolve(context, stream)?;
+                // SAFETY: `cudaMemcpy2DAsync` asks the same of its caller.
+                unsafe { super::image::copy_2d(state, stream, direction, copy) }
+            })
+    }
+
+    unsafe fn texture_create(&self, request: &TextureRequest) -> Status<RawTexture> {
+        self.0.call("cuTexObjectCreate", Plain, |state, context| {
+            state.create_texture(context, request)
+        })
+    }
+
+    unsafe fn texture_destroy(&self, texture: RawTexture) -> Status {
+        self.0.call("cuTexObjectDestroy", Plain, |state, _| {
+            state.destroy_texture(texture)
+        })
     }
 
     fn event_create(&self, options: EventOptions) -> Status<RawEvent> {

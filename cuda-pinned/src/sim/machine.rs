@@ -11,10 +11,12 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use super::builder::SimBuilder;
 use super::context::{Context, Thread, ThreadKey};
 use super::failure::Script;
+use super::image::Texture;
 use super::memory::Memory;
 use super::queue::{self, Event, Queue};
 use super::report::Violation;
 use crate::error::CudaError;
+use crate::runtime::image::RawTexture;
 use crate::runtime::{RawContext, RawEvent, RawStream, Status};
 
 /// A number that no machine has used, so that a stale or stray handle is always recognised.
@@ -43,6 +45,7 @@ pub(super) struct State {
     pub default_streams: HashMap<(RawContext, Option<ThreadKey>), RawStream>,
     pub capturing: HashSet<RawStream>,
     pub events: HashMap<RawEvent, Event>,
+    pub textures: HashMap<RawTexture, Texture>,
     pub violations: Vec<Violation>,
     /// Releases that are holding up every other call.
     pub stalls: usize,

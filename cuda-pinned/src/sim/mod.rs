@@ -35,6 +35,7 @@ mod context;
 mod failure;
 mod foreign;
 mod gather;
+mod image;
 mod machine;
 mod mapping;
 mod memory;

@@ -27,6 +27,8 @@ pub struct Report {
     pub streams: usize,
     /// Events that are in use. Those that a device keeps for reuse are not counted.
     pub events: usize,
+    /// Texture objects that were created and not destroyed.
+    pub textures: usize,
     /// Every misuse so far, oldest first.
     pub violations: Vec<Violation>,
 }
@@ -43,13 +45,14 @@ impl fmt::Display for Report {
         write!(
             f,
             "{} pinned bytes in {} allocations and {} registrations, {} device bytes, {} streams, \
-             {} events",
+             {} events, {} textures",
             self.pinned_bytes,
             self.host_allocations,
             self.registrations,
             self.device_bytes,
             self.streams,
             self.events,
+            self.textures,
         )?;
         self.violations.iter().try_for_each(|v| write!(f, "; {v}"))
     }
@@ -77,6 +80,8 @@ pub enum ViolationKind {
     UsedBeforeAllocation,
     /// Work was queued on a capturing stream, so it did not run.
     Captured,
+    /// Memory was gone by the time that a texture object over it was destroyed.
+    ReleasedUnderTexture,
     /// A stream, event or context was used that had been destroyed or is another machine's.
     UnknownHandle,
 }
@@ -87,6 +92,7 @@ impl fmt::Display for Violation {
             ViolationKind::ReleasedInFlight => "was released in flight",
             ViolationKind::UnmappedWhileRegistered => "was unmapped while registered",
             ViolationKind::UsedBeforeAllocation => "was used before its allocation's turn",
+            ViolationKind::ReleasedUnderTexture => "was released before its texture object",
             ViolationKind::Captured => "was given work while capturing",
             ViolationKind::UnknownHandle => "is not a live handle",
         };
@@ -110,6 +116,7 @@ impl State {
             events: events
                 .filter(|(id, e)| alive(e.context) && !spare_events.contains(id))
                 .count(),
+            textures: self.textures.values().filter(|t| alive(t.context)).count(),
             violations: self.violations.clone(),
             ..Report::default()
         };

@@ -89,6 +89,7 @@ calls! {
     cudaMallocAsync(*mut *mut c_void, usize, cudaStream_t);
     cudaFreeAsync(*mut c_void, cudaStream_t);
     cudaMemsetAsync(*mut c_void, c_int, usize, cudaStream_t);
+    cudaMemcpy2DAsync(*mut c_void, usize, *const c_void, usize, usize, usize, cudaMemcpyKind, cudaStream_t);
     cudaMemcpyAsync(*mut c_void, *const c_void, usize, cudaMemcpyKind, cudaStream_t);
 
     cudaStreamCreateWithFlags(*mut cudaStream_t, c_uint);

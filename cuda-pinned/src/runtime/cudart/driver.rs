@@ -8,8 +8,10 @@ use cuda_pinned_sys::v13::{
     cudaDeviceAttr, cudaError, cudaEvent_t, cudaMemcpyAttributes, cudaStream_t,
 };
 
+use super::texture::{Resource, Sampler};
 use super::{check, output};
 use crate::error::CudaError;
+use crate::runtime::image::Limits;
 use crate::runtime::{Properties, Status};
 
 const FILE: &str = if cfg!(windows) {
@@ -88,6 +90,8 @@ driver! {
     cuCtxPopCurrent_v2(*mut Context);
     cuThreadExchangeStreamCaptureMode(*mut c_uint);
     cuPointerGetAttribute(*mut c_void, c_uint, u64);
+    cuTexObjectCreate(*mut u64, *const Resource, *const Sampler, *const c_void);
+    cuTexObjectDestroy(u64);
     cuStreamGetCtx(cudaStream_t, *mut Context);
     cuStreamIsCapturing(cudaStream_t, *mut c_uint);
     cuEventQuery(cudaEvent_t);
@@ -107,6 +111,25 @@ impl Driver {
         check(unsafe { (self.cuInit)(0) })?;
         // SAFETY: `device` is a place for the result.
         output(|device| unsafe { (self.cuDeviceGet)(device, ordinal) })
+    }
+
+    fn image_limits(&self, device: Device) -> Status<Limits> {
+        let ask = |attribute| {
+            // SAFETY: `value` is a place for the result.
+            output(|value| unsafe { (self.cuDeviceGetAttribute)(value, attribute, device) })
+                .map(|value: c_int| value.cast_unsigned() as usize)
+        };
+        Ok(Limits {
+            base_alignment: ask(cudaDeviceAttr::cudaDevAttrTextureAlignment)?.max(1),
+            pitch_alignment: ask(cudaDeviceAttr::cudaDevAttrTexturePitchAlignment)?.max(1),
+            max_width: ask(cudaDeviceAttr::cudaDevAttrMaxTexture2DLinearWidth)?,
+            max_height: ask(cudaDeviceAttr::cudaDevAttrMaxTexture2DLinearHeight)?,
+            max_pitch: ask(cudaDeviceAttr::cudaDevAttrMaxTexture2DLinearPitch)?,
+            // The driver calls this one deprecated. If it goes, the device must still open.
+            max_linear_len: ask(cudaDeviceAttr::cudaDevAttrMaxTexture1DLinearWidth)
+                .unwrap_or(usize::MAX),
+            max_copy_pitch: ask(cudaDeviceAttr::cudaDevAttrMaxPitch)?,
+        })
     }
 
     pub fn properties(&self, ordinal: usize) -> Status<Properties> {
@@ -132,6 +155,7 @@ impl Driver {
                 .unwrap_or_default(),
             // SAFETY: `bytes` is a place for the result.
             total_memory: output(|bytes| unsafe { (self.cuDeviceTotalMem_v2)(bytes, device) })?,
+            image_limits: self.image_limits(device)?,
             can_register: has(cudaDeviceAttr::cudaDevAttrHostRegisterSupported)?,
             can_register_read_only: has(cudaDeviceAttr::cudaDevAttrHostRegisterReadOnlySupported)?,
             reads_pageable_memory: has(cudaDeviceAttr::cudaDevAttrPageableMemoryAccess)?,

@@ -3,6 +3,7 @@
 mod calls;
 mod driver;
 mod gather;
+mod texture;
 
 use std::ffi::c_int;
 use std::ptr::{self, with_exposed_provenance_mut as pointer};
@@ -11,6 +12,7 @@ use cuda_pinned_sys::v13::{self as cuda, cudaError, cudaMemcpyKind, cudaMemoryTy
 
 use self::calls::Calls;
 use self::driver::Driver;
+use super::image::{Copy2d, RawTexture, TextureRequest};
 use super::{
     CaptureMode, Direction, EventOptions, Location, Properties, RawContext, RawEvent, RawStream,
     Runtime, Status, Versions,
@@ -264,6 +266,54 @@ impl Runtime for Cudart {
     unsafe fn stream_wait_event(&self, stream: RawStream, event: RawEvent) -> Status {
         // SAFETY: the caller's stream and event are live.
         check(unsafe { (self.calls.cudaStreamWaitEvent)(pointer(stream.0), pointer(event.0), 0) })
+    }
+
+    unsafe fn copy_2d_async(
+        &self,
+        direction: Direction,
+        copy: Copy2d,
+        stream: RawStream,
+    ) -> Status {
+        let (to, from, kind) = match direction {
+            Direction::Up => (
+                copy.device,
+                copy.host,
+                cudaMemcpyKind::cudaMemcpyHostToDevice,
+            ),
+            Direction::Down => (
+                copy.host,
+                copy.device,
+                cudaMemcpyKind::cudaMemcpyDeviceToHost,
+            ),
+        };
+        // SAFETY: the caller keeps the rows of both sides alive until its live stream has passed.
+        check(unsafe {
+            (self.calls.cudaMemcpy2DAsync)(
+                pointer(to.address),
+                to.pitch,
+                pointer(from.address),
+                from.pitch,
+                copy.row_bytes,
+                copy.height,
+                kind,
+                pointer(stream.0),
+            )
+        })
+    }
+
+    unsafe fn texture_create(&self, request: &TextureRequest) -> Status<RawTexture> {
+        let (driver, (resource, sampler)) = (self.driver()?, texture::describe(request));
+        // SAFETY: `handle` is a place for the result, both descriptors are whole, and the view's
+        // may be null.
+        output(|handle| unsafe {
+            (driver.cuTexObjectCreate)(handle, &resource, &sampler, ptr::null())
+        })
+        .map(RawTexture)
+    }
+
+    unsafe fn texture_destroy(&self, texture: RawTexture) -> Status {
+        // SAFETY: the caller's object is live, and no work uses it.
+        check(unsafe { (self.driver()?.cuTexObjectDestroy)(texture.0) })
     }
 
     fn event_create(&self, options: EventOptions) -> Status<RawEvent> {
