@@ -65,6 +65,12 @@ calls! {
     host_address = "cuMemHostGetDevicePointer_v2"(out: *mut u64, host: *mut c_void, flags: c_uint);
     device_alloc = "cuMemAlloc_v2"(address: *mut u64, bytes: usize);
     device_free = "cuMemFree_v2"(address: u64);
+    texture_create = "cuTexObjectCreate"(
+        texture: *mut u64, resource: *const u64, sampler: *const u32, view: *const c_void
+    );
+    texture_destroy = "cuTexObjectDestroy"(texture: u64);
+    texture_resource = "cuTexObjectGetResourceDesc"(resource: *mut u64, texture: u64);
+    texture_sampler = "cuTexObjectGetTextureDesc"(sampler: *mut u32, texture: u64);
     stream_create = "cuStreamCreate"(stream: *mut Handle, flags: c_uint);
     stream_destroy = "cuStreamDestroy_v2"(stream: Handle);
     capture_begin = "cuStreamBeginCapture_v2"(stream: Handle, mode: c_int);

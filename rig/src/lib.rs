@@ -7,6 +7,8 @@ mod foreign;
 mod gpu;
 mod hold;
 mod kernel;
+pub mod texels;
+pub mod textures;
 pub mod trace;
 
 use std::sync::Arc;

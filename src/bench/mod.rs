@@ -7,6 +7,7 @@ mod alloc;
 mod gather;
 mod pool;
 mod staging;
+mod texture;
 
 pub use frame::{Options, run};
 
@@ -15,6 +16,7 @@ pub use frame::{Options, run};
 const ALL: &[frame::Benchmark] = &[
     alloc::BENCHMARK,
     gather::BENCHMARK,
+    texture::BENCHMARK,
     staging::memory::BENCHMARK,
     staging::files::BENCHMARK,
     staging::tuning::BENCHMARK,

@@ -12,6 +12,7 @@ mod futures;
 mod gather;
 #[cfg(feature = "interop")]
 mod interop;
+mod images;
 mod lending;
 mod neighbours;
 mod owned;
@@ -31,6 +32,8 @@ mod scopes;
 mod staging;
 mod staging_files;
 mod surface;
+mod texture_lifetimes;
+mod textures;
 
 fn main() -> std::process::ExitCode {
     harness::run(&[
@@ -53,6 +56,7 @@ fn main() -> std::process::ExitCode {
         interop::numbers::cases,
         #[cfg(feature = "interop")]
         interop::tracing::cases,
+        images::cases,
         lending::cases,
         neighbours::cases,
         owned::cases,
@@ -73,5 +77,7 @@ fn main() -> std::process::ExitCode {
         staging::cases,
         staging_files::cases,
         surface::cases,
+        texture_lifetimes::cases,
+        textures::cases,
     ])
 }

@@ -28,7 +28,8 @@ pub(super) fn format_of<P: Texel>() -> Format {
     P::FORMAT
 }
 
-/// One channel of a [`Texel`]: `u8`, `i8`, `u16`, `i16`, `u32`, `i32`, [`Half`] or `f32`. Sealed.
+/// One channel of a [`Texel`]: `u8`, `i8`, `u16`, `i16`, `u32`, `i32`, [`Half`] or `f32`,
+/// and `half::f16` with the `half` feature. Sealed.
 pub trait Channel: Texel {}
 
 /// A pixel that a texture can read: a [`Channel`], or an array of two or four. Sealed.
@@ -73,6 +74,7 @@ channels! {
     i16: 0x09, Narrow;
     i32: 0x0a, Wide;
     Half: 0x10, Float;
+    #[cfg(feature = "half")] half::f16: 0x10, Float;
     f32: 0x20, Float;
 }
 
