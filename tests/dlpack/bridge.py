@@ -88,7 +88,7 @@ class Exported:
             (self.element or self.values.dtype.name).encode(),
             self.owner.encode(),
             _span(data),
-            _span(shape),
+            _span(None if self.owner == "image" else shape),
             _span(strides),
             self.device_type == CUDA_HOST,
             not self.legacy and max_version is not None and max_version[0] >= 1,

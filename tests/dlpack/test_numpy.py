@@ -62,6 +62,15 @@ def test_strides_count_elements() -> None:
     np.testing.assert_array_equal(array, counting()[:, 0, :].T, strict=True)
 
 
+def test_an_image_keeps_its_padding() -> None:
+    pixels = counting().reshape(8, 5, 3)
+    exported = Exported(pixels, owner="image")
+    array = np.from_dlpack(exported)
+    np.testing.assert_array_equal(array, pixels, strict=True)
+    assert array.ctypes.data == exported.address
+    assert array.strides[0] > pixels.strides[0]
+
+
 def test_a_shape_past_the_buffer_is_refused() -> None:
     with pytest.raises(BufferError, match="OutOfBounds"):
         np.from_dlpack(Exported(counting(), shape=(121,)))

@@ -10,9 +10,9 @@ mod failures;
 mod fixture;
 mod futures;
 mod gather;
+mod images;
 #[cfg(feature = "interop")]
 mod interop;
-mod images;
 mod lending;
 mod neighbours;
 mod owned;

@@ -9,12 +9,16 @@ use std::{ptr, slice};
 
 use capsule::Object;
 use cuda_pinned::dlpack::{self, Abi, DataType, DeviceType, Element, Export, Tensor};
+use cuda_pinned::image::{Image, Layout};
 use cuda_pinned::sim::Sim;
 use cuda_pinned::{Device, DeviceBuf, MemoryKind, PinnedBuf, Pool, Stream, register};
 use half::{bf16, f16};
 use num_complex::Complex;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// Rows of this many three-channel pixels need padding.
+const IMAGE_WIDTH: usize = 5;
 
 static DEVICE: OnceLock<Device> = OnceLock::new();
 
@@ -130,6 +134,17 @@ fn export<T: Element>(how: Export, owner: &CStr, bytes: &[u8]) -> Result<(Tensor
                 .alloc(values.len())?;
             buffer.copy_from_slice(&values);
             buffer
+        }
+        "image" => {
+            let mut image = Image::alloc(
+                gpu,
+                Layout::<[T; 3]>::aligned(gpu, IMAGE_WIDTH, values.len() / 3 / IMAGE_WIDTH)?,
+            )?;
+            for (row, values) in image.rows_mut().zip(values.chunks(3 * IMAGE_WIDTH)) {
+                row.as_flattened_mut().copy_from_slice(values);
+            }
+            let address = image.as_bytes().as_ptr().addr();
+            return Ok((how.image(gpu, image)?, address));
         }
         "registered" => {
             let address = values.as_ptr().addr();

@@ -4,6 +4,7 @@ use std::sync::{Mutex, mpsc};
 use std::thread;
 
 use cuda_pinned::dlpack::{self, DataType, DeviceType, Element, Export};
+use cuda_pinned::image::{Half, Image, Layout};
 use cuda_pinned::sim::Failure;
 use cuda_pinned::{ErrorKind, PinnedBuf, Pool, alloc, register};
 use cuda_pinned_rig::Rig;
@@ -18,6 +19,8 @@ cases![
     both(an_export_describes_the_same_memory),
     both(strides_offset_and_type_are_as_asked),
     both(scalars_and_empty_tensors_are_exported),
+    both(an_image_keeps_its_pitch_and_offset),
+    both(a_refused_image_comes_back),
     both(a_refused_export_hands_the_buffer_back),
     both(an_element_whose_name_has_another_size_is_refused),
     both(a_tensor_that_nobody_takes_is_released),
@@ -25,6 +28,20 @@ cases![
     both(deleters_return_while_releasing_is_stuck),
     sim(without_a_thread_the_memory_waits_for_reclaim),
 ];
+
+/// `N` unaligned bytes that call themselves a `u32`.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Word<const N: usize>([u8; N]);
+
+// SAFETY: it is an array of bytes.
+unsafe impl<const N: usize> bytemuck::Zeroable for Word<N> {}
+// SAFETY: as above.
+unsafe impl<const N: usize> bytemuck::Pod for Word<N> {}
+
+impl<const N: usize> Element for Word<N> {
+    const DATA_TYPE: DataType = u32::DATA_TYPE;
+}
 
 fn an_export_describes_the_same_memory(rig: &Rig) -> Outcome {
     for abi in ABIS {
@@ -80,6 +97,36 @@ fn scalars_and_empty_tensors_are_exported(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+fn an_image_keeps_its_pitch_and_offset(rig: &Rig) -> Outcome {
+    let gpu = rig.device();
+    let colour = Image::alloc(gpu, Layout::<[f32; 3]>::new(5, 4, 64)?.at(128)?)?;
+    let address = colour.row(0).as_ptr().addr();
+    let taken = Consumed::new(Export::new().image(gpu, colour)?);
+    assert_eq!((taken.tensor.data.addr(), taken.tensor.bits), (address, 32));
+    assert_eq!(taken.shape_and_strides(), [[4, 5, 3], [16, 3, 1]]);
+
+    // The last row has no padding.
+    let grey = Image::new(
+        register(gpu, vec![0u16; 13])?,
+        Layout::<Half>::new(5, 2, 16)?,
+    )?;
+    let taken = Consumed::new(Export::new().image(gpu, grey)?);
+    assert_eq!((taken.tensor.code, taken.tensor.bits), (2, 16));
+    assert_eq!(taken.shape_and_strides(), [[2, 5], [8, 1]]);
+    Ok(())
+}
+
+fn a_refused_image_comes_back(rig: &Rig) -> Outcome {
+    let gpu = rig.device();
+    let image = Image::alloc(gpu, Layout::<Word<4>>::new(2, 2, 9)?)?;
+    let image = refused(Export::new().image(gpu, image), ErrorKind::Misaligned);
+    refused(
+        Export::new().shape(&[4]).image(gpu, image),
+        ErrorKind::InvalidArgument,
+    );
+    Ok(())
+}
+
 fn a_refused_export_hands_the_buffer_back(rig: &Rig) -> Outcome {
     use ErrorKind::{InvalidArgument, Misaligned, OutOfBounds, TooLarge};
     let (gpu, shape) = (rig.device(), |shape: &[usize]| Export::new().shape(shape));
@@ -112,24 +159,14 @@ fn a_refused_export_hands_the_buffer_back(rig: &Rig) -> Outcome {
 }
 
 fn an_element_whose_name_has_another_size_is_refused(rig: &Rig) -> Outcome {
-    #[derive(Clone, Copy)]
-    #[repr(transparent)]
-    struct Wide(u64);
-    // SAFETY: it is a `u64`.
-    unsafe impl bytemuck::Zeroable for Wide {}
-    // SAFETY: as above.
-    unsafe impl bytemuck::Pod for Wide {}
-    impl Element for Wide {
-        const DATA_TYPE: DataType = u32::DATA_TYPE;
-    }
     let gpu = rig.device();
     let host = refused(
-        Export::new().buffer(gpu, alloc::<Wide>(gpu, 4)?),
+        Export::new().buffer(gpu, alloc::<Word<8>>(gpu, 4)?),
         ErrorKind::TypeMismatch,
     );
     let tensor = Export::new().buffer_as(gpu, host, u32::DATA_TYPE)?;
     // SAFETY: the tensor owns its memory.
-    let imported = unsafe { dlpack::import::<Wide>(gpu, tensor) };
+    let imported = unsafe { dlpack::import::<Word<8>>(gpu, tensor) };
     drop(refused(imported, ErrorKind::TypeMismatch));
     Ok(())
 }

@@ -157,6 +157,10 @@ impl Export {
         Ok(unsafe { Tensor::from_raw(NonNull::from(Box::leak(exported)).cast(), self.abi) })
     }
 
+    pub(super) fn is_placed(&self) -> bool {
+        self.shape.is_some() || self.strides.is_some() || self.byte_offset != 0
+    }
+
     fn place(&self, start: usize, bytes: usize, data_type: DataType) -> Result<Placement> {
         let (size, offset) = (data_type.size()?, self.byte_offset);
         let Some(room) = bytes.checked_sub(offset) else {
