@@ -8,6 +8,10 @@ mod gather;
 mod pool;
 mod staging;
 mod texture;
+mod copy;
+mod duplex;
+mod latency;
+mod pipeline;
 
 pub use frame::{Options, run};
 
@@ -21,4 +25,8 @@ const ALL: &[frame::Benchmark] = &[
     staging::files::BENCHMARK,
     staging::tuning::BENCHMARK,
     pool::BENCHMARK,
+    copy::BENCHMARK,
+    latency::BENCHMARK,
+    duplex::BENCHMARK,
+    pipeline::BENCHMARK,
 ];

@@ -5,6 +5,7 @@
 mod bare;
 mod context;
 mod cpus;
+mod route;
 mod row;
 mod settings;
 mod timing;
@@ -20,6 +21,7 @@ use serde::Serialize;
 
 pub use bare::{Bare, BareBuffer, BareEvent, Direction, Status};
 pub use context::{Context, Side};
+pub use route::Route;
 pub use row::{Figure, Row};
 pub use settings::{Setting, number};
 pub use timing::{Samples, Watch, interleave};

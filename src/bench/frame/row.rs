@@ -209,3 +209,46 @@ impl fmt::Display for Row {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn samples(seconds: &[f64]) -> Samples {
+        Samples {
+            seconds: seconds.to_vec(),
+            cpu_seconds: vec![0.5],
+        }
+    }
+
+    fn concluded(mut row: Row) -> Row {
+        row.conclude(false);
+        row
+    }
+
+    #[test]
+    fn the_ratio_is_of_medians_and_is_held_to_the_target() {
+        let (fast, slow) = (samples(&[1.0, 100.0, 0.5]), samples(&[3.0, 5.0]));
+        let speed = || Row::speed("copy", 1 << 30, &fast, &slow);
+        let met = concluded(speed().at_least(4.0));
+        assert_eq!((met.ratio, met.met), (Some(4.0), Some(true)));
+        assert_eq!(concluded(speed().at_least(4.1)).met, Some(false));
+        assert_eq!(concluded(speed()).met, None);
+        let missed = concluded(Row::time("wait", &slow, &fast).at_most(1.15));
+        assert_eq!((missed.ratio, missed.met), (Some(4.0), Some(false)));
+
+        let line = met.to_string();
+        let cells: Vec<_> = line.split_whitespace().collect();
+        assert_eq!(
+            cells.join(" "),
+            "copy 1 GiB 1.074 0.268 GB/s 4 4975/25 0.500/0.500 >=4 met"
+        );
+        assert!(missed.to_string().ends_with("<=1.15 MISSED"));
+    }
+
+    #[test]
+    fn a_count_with_no_baseline_is_itself_held_to_the_target() {
+        let row = |count| concluded(Row::count("calls", "", count, None).at_most(99.0));
+        assert_eq!((row(99.0).met, row(100.0).met), (Some(true), Some(false)));
+    }
+}

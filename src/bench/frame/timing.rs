@@ -101,3 +101,22 @@ fn cpu_seconds() -> Option<f64> {
 fn cpu_seconds() -> Option<f64> {
     None
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ways_take_turns_at_going_first_and_the_warm_up_does_not_count() -> Result<()> {
+        let mut order = Vec::new();
+        let [first, second] = interleave(2, |way, watch| {
+            order.push(way);
+            watch.add(order.len() as f64);
+            Ok(())
+        })?;
+        assert_eq!(order, [0, 1, 1, 0, 0, 1]);
+        assert_eq!(first.seconds, [4.0, 5.0]);
+        assert_eq!(second.seconds, [3.0, 6.0]);
+        Ok(())
+    }
+}
