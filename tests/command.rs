@@ -1,8 +1,7 @@
 //! The `cuda-pinned` command, run as a user runs it. No case uses a GPU.
 
 use std::ffi::OsStr;
-use std::io::Write;
-use std::process::{Command, Output, Stdio};
+use std::process::{Command, Output};
 use std::{fs, io};
 
 use cuda_pinned_rig::data;
@@ -81,7 +80,10 @@ fn the_simulators_json_has_no_speed_and_no_progress_is_drawn_off_a_terminal() {
     let report = object(output);
     assert_eq!(report["machine"]["simulated"], true);
     assert_eq!(report["bytes"], 4 * MIB);
-    assert_eq!(column(&report["ways"], "name")[..2], ["pinned", "pageable"]);
+    assert_eq!(
+        column(&report["ways"], "name"),
+        ["pinned", "pageable", "staged"]
+    );
     for way in report["ways"].as_array().unwrap() {
         assert_eq!(way.get("upload_gb_per_s"), Some(&Value::Null));
         assert_eq!(way.get("download_gb_per_s"), Some(&Value::Null));
@@ -101,24 +103,25 @@ fn files_of_any_length_are_sent_whole() {
 }
 
 #[test]
-fn a_pipe_is_sent_whole_in_less_memory_than_it_holds() {
-    const BYTES: usize = 64 * MIB;
+#[cfg(target_os = "linux")]
+fn a_pipe_is_sent_whole_and_memory_does_not_grow_with_it() {
     let mut child = command(["--sim", "--json", "-"])
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
+        .stdin(std::process::Stdio::piped())
+        .stdout(std::process::Stdio::piped())
         .spawn()
         .unwrap();
     let mut pipe = child.stdin.take().unwrap();
     let piece = data::random::<u8>(MIB, 2);
-    (0..BYTES / MIB).for_each(|_| pipe.write_all(&piece).unwrap());
-    if cfg!(target_os = "linux") {
+    let [early, late] = [8, 48].map(|pieces| {
+        (0..pieces).for_each(|_| io::Write::write_all(&mut pipe, &piece).unwrap());
         let status = fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap();
         let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
         let kib = peak.unwrap().trim_end_matches("kB").trim();
-        assert!(kib.parse::<usize>().unwrap() << 10 < BYTES * 3 / 4, "{kib}");
-    }
+        kib.parse::<usize>().unwrap() << 10
+    });
+    assert!(late < early + 16 * MIB, "from {early} to {late} bytes");
     drop(pipe);
-    assert_eq!(object(child.wait_with_output().unwrap())["bytes"], BYTES);
+    assert_eq!(object(child.wait_with_output().unwrap())["bytes"], 56 * MIB);
 }
 
 #[test]

@@ -4,14 +4,14 @@
 mod frame;
 
 mod alloc;
+mod copy;
+mod duplex;
 mod gather;
+mod latency;
+mod pipeline;
 mod pool;
 mod staging;
 mod texture;
-mod copy;
-mod duplex;
-mod latency;
-mod pipeline;
 
 pub use frame::{Options, run};
 
@@ -19,14 +19,14 @@ pub use frame::{Options, run};
 #[rustfmt::skip]
 const ALL: &[frame::Benchmark] = &[
     alloc::BENCHMARK,
+    copy::BENCHMARK,
+    latency::BENCHMARK,
+    duplex::BENCHMARK,
+    pipeline::BENCHMARK,
     gather::BENCHMARK,
     texture::BENCHMARK,
     staging::memory::BENCHMARK,
     staging::files::BENCHMARK,
     staging::tuning::BENCHMARK,
     pool::BENCHMARK,
-    copy::BENCHMARK,
-    latency::BENCHMARK,
-    duplex::BENCHMARK,
-    pipeline::BENCHMARK,
 ];

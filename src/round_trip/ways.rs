@@ -4,7 +4,7 @@ use std::ops::DerefMut;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use cuda_pinned::{Device, DeviceBuf, DeviceView, PinnedBuf, Stream};
+use cuda_pinned::{Device, DeviceBuf, DeviceView, PinnedBuf, Stager, Stream};
 use cuda_pinned_rig::data;
 
 /// What does the copying. Each call returns when the bytes have arrived.
@@ -23,6 +23,17 @@ impl Carrier for Direct {
 
     fn download(&self, stream: &Stream, from: &DeviceView<u8>, to: &mut [u8]) -> Result<()> {
         Ok(stream.scope(|s| s.download(from, to))?)
+    }
+}
+
+impl Carrier for Stager {
+    fn upload(&self, stream: &Stream, from: &[u8], to: &DeviceView<u8>) -> Result<()> {
+        Stager::upload(self, stream, from, to)?;
+        Ok(stream.synchronize()?)
+    }
+
+    fn download(&self, stream: &Stream, from: &DeviceView<u8>, to: &mut [u8]) -> Result<()> {
+        Ok(Stager::download(self, stream, from, to)?)
     }
 }
 
@@ -84,6 +95,7 @@ impl Ways {
         let ways = vec![
             Way::new("pinned", cuda_pinned::alloc::<u8>(device, bytes)?, Direct),
             Way::new("pageable", vec![0u8; bytes], Direct),
+            Way::new("staged", vec![0u8; bytes], Stager::new(device)?),
         ];
         Ok(Self {
             stream: Stream::new(device)?,

@@ -69,10 +69,8 @@ macro_rules! calls {
 
 calls! {
     cudaSetDevice(device: c_int);
-    cudaDeviceSynchronize();
     cudaHostAlloc(out: *mut Pointer, bytes: usize, flags: c_uint);
     cudaFreeHost(pointer: Pointer);
-    cudaMemcpy(to: Pointer, from: *const c_void, bytes: usize, kind: Direction);
     cudaMemcpyAsync(to: Pointer, from: *const c_void, bytes: usize, kind: Direction, stream: Pointer);
     cudaStreamSynchronize(stream: Pointer);
     cudaEventCreateWithFlags(out: *mut Pointer, flags: c_uint);

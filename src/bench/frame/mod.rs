@@ -1,6 +1,4 @@
 //! What benchmarks are written with, and the loop that runs them.
-// A kit: not every part has a user at all times.
-#![allow(dead_code, unused_imports)]
 
 mod bare;
 mod context;
@@ -19,10 +17,10 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result, anyhow};
 use serde::Serialize;
 
-pub use bare::{Bare, BareBuffer, BareEvent, Direction, Status};
+pub use bare::{Bare, BareBuffer, Direction, Status};
 pub use context::{Context, Side};
 pub use route::Route;
-pub use row::{Figure, Row};
+pub use row::Row;
 pub use settings::{Setting, number};
 pub use timing::{Samples, Watch, interleave};
 
