@@ -6,6 +6,7 @@ use std::time::Instant;
 use super::{AllocFlags, RegisterFlags};
 use crate::device::{Device, Region};
 use crate::error::{CudaError, Result};
+use crate::os::SMALL_PAGE;
 use crate::trace::event;
 
 /// It has no `Drop`: whoever owns the memory must know whether [`release`](Self::release) worked.
@@ -28,18 +29,27 @@ impl Pin {
         shared: bool,
     ) -> Result<Self> {
         let read_only = shared || flags.contains(RegisterFlags::READ_ONLY);
-        // Where the device lacks the flag, the registry still refuses writes.
-        flags.set(
-            RegisterFlags::READ_ONLY,
-            read_only && device.properties().can_register_read_only,
-        );
         let began = Instant::now();
         let cuda = device.enter()?;
         let gap = shared.then(|| device.driver().registry.gap());
-        // SAFETY: the caller keeps the range mapped.
-        cuda.call_for("cudaHostRegister", bytes, |rt| unsafe {
-            rt.host_register(start, bytes, flags.bits())
-        })?;
+        let mut register = |as_read_only| {
+            flags.set(RegisterFlags::READ_ONLY, as_read_only);
+            // SAFETY: the caller keeps the range mapped.
+            cuda.call_for("cudaHostRegister", bytes, |rt| unsafe {
+                rt.host_register(start, bytes, flags.bits())
+            })
+        };
+        // The driver will not pin one page both ways, so its flag would lock out the range's
+        // neighbours on the heap. It is kept for whole pages and for memory that needs it. The
+        // registry refuses writes in any case.
+        let may_flag = read_only && device.properties().can_register_read_only;
+        let flagged = may_flag && (start | bytes).is_multiple_of(SMALL_PAGE);
+        match register(flagged) {
+            Err(error) if may_flag && !flagged && error.cuda() == Some(CudaError::InvalidValue) => {
+                register(true)
+            }
+            registered => registered,
+        }?;
         let region = Region {
             read_only,
             readers: shared.then(Mutex::default),

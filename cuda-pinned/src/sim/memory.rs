@@ -10,6 +10,7 @@ use super::mapping;
 use super::queue::{self, Marker};
 use super::report::ViolationKind;
 use crate::error::CudaError;
+use crate::os::SMALL_PAGE;
 use crate::runtime::{RawContext, Status};
 
 // `cudaHostAlloc` and `cudaHostRegister` agree on these two.
@@ -365,6 +366,17 @@ impl Locked<'_> {
             }
             None if can_pin => {}
             _ => return Err(CudaError::InvalidValue),
+        }
+        // One page cannot be pinned both read-only and writable.
+        let pages = address / SMALL_PAGE * SMALL_PAGE..end.next_multiple_of(SMALL_PAGE);
+        let below = self.memory.regions.range(..pages.end).rev();
+        if below
+            .take_while(|(start, region)| *start + region.bytes > pages.start)
+            .any(|(_, region)| {
+                region.kind == Kind::Registered && (region.flags ^ flags) & READ_ONLY != 0
+            })
+        {
+            return Err(CudaError::InvalidValue);
         }
         self.check_room(Kind::Registered, bytes)?;
         self.insert(context, Kind::Registered, address, bytes).flags = flags;
