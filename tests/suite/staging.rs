@@ -73,8 +73,9 @@ fn any_size_and_alignment_makes_the_round_trip(rig: &Rig) -> Outcome {
         63,
         4096,
         16 * KIB,
-        16 * KIB + 1,
+        4097,
         128 * KIB + 1,
+        256 * KIB + 1,
         MIB + 17,
         9 * MIB + 4099,
     ];
@@ -143,7 +144,7 @@ fn a_download_follows_the_work_before_it(rig: &Rig) -> Outcome {
 
 fn a_pinned_source_is_free_again_on_return(rig: &Rig) -> Outcome {
     let (stager, stream) = small(rig)?;
-    for len in [64, 2 * MIB] {
+    for len in [64, 8 * KIB, 2 * MIB] {
         let dev = DeviceBuf::<u8>::zeroed(rig.device(), len)?;
         let mut pinned = PinnedBuf::from_slice(rig.device(), &data::random(len, 4))?;
         rig.busy(&stream, std::time::Duration::from_millis(20))?;
@@ -473,8 +474,8 @@ fn a_panicking_watcher_leaves_the_stager_working(rig: &Rig) -> Outcome {
 fn memory_in_flight_outlives_the_stager_and_the_device_buffer(rig: &Rig) -> Outcome {
     let (stager, stream) = small(rig)?;
     let [kept, dropped, tiny] =
-        [100 * KIB, 100 * KIB, 8].map(|len| DeviceBuf::<u8>::zeroed(rig.device(), len));
-    let (kept, source) = (kept?, data::random(100 * KIB, 12));
+        [300 * KIB, 300 * KIB, 8].map(|len| DeviceBuf::<u8>::zeroed(rig.device(), len));
+    let (kept, source) = (kept?, data::random(300 * KIB, 12));
     let hold = rig.hold(&stream)?;
     stager.upload(&stream, &source, &kept)?;
     stager.upload(&stream, &source, &dropped?)?;
@@ -578,7 +579,7 @@ fn a_job_finishes_without_worker_threads(rig: &Rig) -> Outcome {
 }
 
 fn any_one_failed_call_gives_an_error_or_the_right_bytes(rig: &Rig) -> Outcome {
-    let (sim, len) = (rig.as_sim().unwrap(), 200 * KIB);
+    let (sim, len) = (rig.as_sim().unwrap(), 300 * KIB);
     let stager = Stager::builder(rig.device())
         .pinned_bytes(512 * KIB)
         .build()?;

@@ -18,9 +18,6 @@ const MIB: usize = 1 << 20;
 /// The fewest slots that keep one half for streams that are not busy, with two in each half.
 const FEWEST_SLOTS: usize = 4;
 
-/// The most that an upload can hand to the driver's own staging.
-pub(super) const PLAIN_UPLOAD: usize = 16 * KIB;
-
 /// The constants of the tuned path. `cuda-pinned bench staged-tuning` measures each.
 #[derive(Clone, Debug)]
 pub(super) struct Tuning {
@@ -54,7 +51,7 @@ impl Default for Tuning {
             least_chunk: 128 * KIB,
             grain: 256 * KIB,
             bytes_per_worker: 256 * KIB,
-            plain_upload: 16 * KIB,
+            plain_upload: 256 * KIB,
             plain_download: 128 * KIB,
             upload_bits: 512,
             download_bits: 512,
@@ -133,7 +130,7 @@ impl StagerBuilder {
             "least_chunk" => tuning.least_chunk = value,
             "grain" => tuning.grain = value,
             "bytes_per_worker" => tuning.bytes_per_worker = value.max(1),
-            "plain_upload" => tuning.plain_upload = value.min(PLAIN_UPLOAD),
+            "plain_upload" => tuning.plain_upload = value,
             "plain_download" => tuning.plain_download = value,
             "upload_bits" => tuning.upload_bits = value,
             "download_bits" => tuning.download_bits = value,

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::{fmt, ptr};
 
-use super::builder::{PLAIN_UPLOAD, Tuning};
+use super::builder::Tuning;
 use super::download::{self, Sink};
 use super::pipeline::Piece;
 use super::slots::Slots;
@@ -13,7 +13,7 @@ use crate::device::Device;
 use crate::error::{CudaError, Error, ErrorKind, Result};
 use crate::memory::layout_of;
 use crate::os::{self, Claim, HUGE_PAGE};
-use crate::runtime::Direction;
+use crate::runtime::{Direction, Location};
 use crate::transfer::{
     DeviceDestination, DeviceSource, InFlight, Stopped, Stream, Submission, require_equal_lengths,
 };
@@ -75,7 +75,7 @@ impl Stager {
     /// again, and the end of the copy may still be in flight.
     ///
     /// It waits for the stream's earlier work if `source` is pinned or does not fit the ring, and
-    /// the driver may wait for a tiny one.
+    /// the driver may wait for a small one.
     ///
     /// # Errors
     /// [`ErrorKind::LengthMismatch`], [`ErrorKind::WrongDevice`] and [`ErrorKind::Capturing`]
@@ -96,13 +96,33 @@ impl Stager {
         }
         let mut submission = self.submission(stream)?;
         let device = destination.bind(&mut submission)?;
+        let address = source.as_ptr().expose_provenance();
         if bytes <= self.tuning().plain_upload
             && !stream.device().properties().reads_pageable_memory
         {
-            // SAFETY: the device memory is bound, and as long as the source.
-            return unsafe { upload_plainly(submission, source, device) };
+            // Pinned memory would be read after the call. For a few bytes, a copy to memory that
+            // is known to be pageable is cheaper than asking.
+            let mut stack = [MaybeUninit::<u8>::uninit(); 4096];
+            let pageable = if let Some(stack) = stack.get_mut(..bytes) {
+                // SAFETY: both ranges have `bytes`.
+                unsafe {
+                    stack
+                        .as_mut_ptr()
+                        .copy_from_nonoverlapping(source.as_ptr().cast(), bytes)
+                };
+                Some(stack.as_ptr().expose_provenance())
+            } else {
+                (submission.cuda()?.locate(address)? == Location::Pageable).then_some(address)
+            };
+            if let Some(pageable) = pageable {
+                // SAFETY: the device memory is bound and as long. The driver is done with memory
+                // that the GPU cannot read by the time that its call returns.
+                let enqueued = unsafe { submission.copy(Direction::Up, pageable, device, bytes) };
+                let in_flight = submission.finish(enqueued).map_err(|stopped| stopped.error);
+                return in_flight.map(InFlight::detach);
+            }
         }
-        let host = Source::Memory(source.as_ptr().expose_provenance());
+        let host = Source::Memory(address);
         // SAFETY: the device memory is bound, and the source is borrowed for the call.
         unsafe {
             upload::run(
@@ -260,32 +280,6 @@ impl Stager {
     pub(super) fn jobs(&self) -> &AtomicUsize {
         &self.0.jobs
     }
-}
-
-/// Leaves the staging to the driver. The bytes go by way of the stack, which is known to be
-/// pageable: that is cheaper than asking about `source`, which would be read later if pinned.
-///
-/// # Safety
-/// `device` is bound and as long as `source`, and the GPU cannot read pageable memory.
-#[inline(never)]
-unsafe fn upload_plainly<T>(
-    mut submission: Submission<'_>,
-    source: &[T],
-    device: usize,
-) -> Result<()> {
-    let bytes = size_of_val(source);
-    let mut stack = [MaybeUninit::<u8>::uninit(); PLAIN_UPLOAD];
-    let pageable = stack[..bytes].as_mut_ptr();
-    // SAFETY: both ranges have `bytes`. The driver is done with memory that the GPU cannot read by
-    // the time that its call returns.
-    let enqueued = unsafe {
-        pageable.copy_from_nonoverlapping(source.as_ptr().cast(), bytes);
-        submission.copy(Direction::Up, pageable.expose_provenance(), device, bytes)
-    };
-    submission
-        .finish(enqueued)
-        .map(InFlight::detach)
-        .map_err(|stopped| stopped.error)
 }
 
 impl fmt::Debug for Stager {

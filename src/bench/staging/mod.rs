@@ -104,7 +104,7 @@ impl Ground {
 
     /// How many copies of `bytes` make a turn that is long enough to time.
     fn repeats(&self, bytes: usize) -> usize {
-        (self.target.len().min(32 * MIB) / bytes.max(1)).clamp(1, 100)
+        (self.target.len().min(32 * MIB) / bytes.max(1)).clamp(1, 500)
     }
 
     /// Where the next turn's `span` bytes come from, and where they go.
