@@ -472,7 +472,7 @@ fn a_panicking_watcher_leaves_the_stager_working(rig: &Rig) -> Outcome {
 }
 
 fn memory_in_flight_outlives_the_stager_and_the_device_buffer(rig: &Rig) -> Outcome {
-    let (stager, stream) = small(rig)?;
+    let (stager, stream) = (Stager::new(rig.device())?, Stream::new(rig.device())?);
     let [kept, dropped, tiny] =
         [300 * KIB, 300 * KIB, 8].map(|len| DeviceBuf::<u8>::zeroed(rig.device(), len));
     let (kept, source) = (kept?, data::random(300 * KIB, 12));

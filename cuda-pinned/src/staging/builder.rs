@@ -3,7 +3,7 @@
 use std::alloc::Layout;
 
 use super::Stager;
-use super::copy::Copier;
+use super::copy::{Copier, Stores};
 use super::file::BLOCK;
 use super::slots::Slots;
 use crate::device::Device;
@@ -31,41 +31,47 @@ pub(super) struct Tuning {
     pub grain: usize,
     /// A job gets one worker for each so many bytes.
     pub bytes_per_worker: usize,
-    /// Up to these sizes the driver's own staging is as fast as ours.
+    /// Up to this size the driver's own staging of an upload is as fast as ours.
     pub plain_upload: usize,
-    pub plain_download: usize,
-    /// The widest vectors to use in each direction. Zero is `memcpy`.
-    pub upload_bits: usize,
-    pub download_bits: usize,
-    /// Jobs of this size and more use streaming stores.
-    pub streaming_upload: usize,
-    pub streaming_download: usize,
+    /// Up to this size a download goes through one slot, with no pipeline.
+    pub small_download: usize,
+    /// Copies coming down fill the link with this many threads, and slow it with more.
+    pub download_threads: usize,
+    /// The widest vectors to use. Zero is `memcpy`.
+    pub vector_bits: usize,
+    /// An upload of this size, with this many threads, uses ordinary stores. The CPU then runs a
+    /// whole ring ahead, so the GPU reads from the shared cache, which beats reading from memory.
+    pub cached_upload: usize,
+    pub cached_threads: usize,
 }
 
 impl Default for Tuning {
     fn default() -> Self {
         Self {
-            slot_bytes: 2 * MIB,
+            slot_bytes: 4 * MIB,
             depth: 12,
             chunks: 8,
             least_chunk: 128 * KIB,
             grain: 256 * KIB,
-            bytes_per_worker: 256 * KIB,
+            bytes_per_worker: 128 * KIB,
             plain_upload: 256 * KIB,
-            plain_download: 128 * KIB,
-            upload_bits: 512,
-            download_bits: 512,
-            streaming_upload: usize::MAX,
-            streaming_download: 0,
+            small_download: 128 * KIB,
+            download_threads: 10,
+            vector_bits: 512,
+            cached_upload: 128 * MIB,
+            cached_threads: 14,
         }
     }
 }
 
 impl Tuning {
-    pub fn copier(&self, direction: Direction, bytes: usize) -> Copier {
+    pub fn copier(&self, direction: Direction, bytes: usize, threads: usize) -> Copier {
         match direction {
-            Direction::Up => Copier::widest(self.upload_bits, bytes >= self.streaming_upload),
-            Direction::Down => Copier::widest(self.download_bits, bytes >= self.streaming_download),
+            Direction::Up if bytes >= self.cached_upload && threads >= self.cached_threads => {
+                Copier::PLAIN
+            }
+            Direction::Up => Copier::widest(self.vector_bits, Stores::Streaming),
+            Direction::Down => Copier::widest(self.vector_bits, Stores::StreamingAndDemoting),
         }
     }
 }
@@ -131,11 +137,11 @@ impl StagerBuilder {
             "grain" => tuning.grain = value,
             "bytes_per_worker" => tuning.bytes_per_worker = value.max(1),
             "plain_upload" => tuning.plain_upload = value,
-            "plain_download" => tuning.plain_download = value,
-            "upload_bits" => tuning.upload_bits = value,
-            "download_bits" => tuning.download_bits = value,
-            "streaming_upload" => tuning.streaming_upload = value,
-            "streaming_download" => tuning.streaming_download = value,
+            "small_download" => tuning.small_download = value,
+            "download_threads" => tuning.download_threads = value.max(1),
+            "vector_bits" => tuning.vector_bits = value,
+            "cached_upload" => tuning.cached_upload = value,
+            "cached_threads" => tuning.cached_threads = value,
             _ => return None,
         }
         Some(self)

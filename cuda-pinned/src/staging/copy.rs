@@ -12,31 +12,39 @@ type Lines = unsafe fn(from: *const u8, to: *mut u8, count: usize);
 
 const LINE: usize = 64;
 
+/// What a copy does to the CPU's caches. A line that a core holds is slow for the GPU to read or
+/// write: an upload from such lines measured a quarter of the link's speed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stores {
+    /// Go around the caches, which also spares reading the destination.
+    Streaming,
+    /// The same, and each source line is then pushed out of the core, for the GPU to write again.
+    StreamingAndDemoting,
+}
+
 impl Copier {
-    /// The C library's `memcpy`.
+    /// The C library's `memcpy`. With ordinary stores no vector loop measured faster.
     pub const PLAIN: Self = Self(None);
 
-    /// With vectors of `bits`, if the CPU has them. Streaming stores go around the cache, which
-    /// spares reading the destination.
-    pub fn vector(bits: usize, streaming: bool) -> Option<Self> {
+    /// With vectors of `bits`, if the CPU has them.
+    pub fn vector(bits: usize, stores: Stores) -> Option<Self> {
         #[cfg(target_arch = "x86_64")]
-        let lines: Option<Lines> = match (bits, streaming) {
-            (512, false) if is_x86_feature_detected!("avx512f") => Some(x86::avx512),
-            (512, true) if is_x86_feature_detected!("avx512f") => Some(x86::avx512_streaming),
-            (256, false) if is_x86_feature_detected!("avx2") => Some(x86::avx2),
-            (256, true) if is_x86_feature_detected!("avx2") => Some(x86::avx2_streaming),
+        let lines: Option<[Lines; 2]> = match bits {
+            512 if is_x86_feature_detected!("avx512f") => Some([x86::avx512, x86::avx512_demoting]),
+            256 if is_x86_feature_detected!("avx2") => Some([x86::avx2, x86::avx2_demoting]),
             _ => None,
         };
         #[cfg(not(target_arch = "x86_64"))]
-        let (lines, _): (Option<Lines>, _) = (None, (bits, streaming));
-        lines.map(|lines| Self(Some(lines)))
+        let (lines, _): (Option<[Lines; 2]>, _) = (None, bits);
+        let demotes = stores == Stores::StreamingAndDemoting;
+        lines.map(|lines| Self(Some(lines[usize::from(demotes)])))
     }
 
     /// With the widest vectors of at most `bits` that the CPU has, or else plain.
-    pub fn widest(bits: usize, streaming: bool) -> Self {
+    pub fn widest(bits: usize, stores: Stores) -> Self {
         let mut widths = [512, 256].into_iter().filter(|&width| width <= bits);
         widths
-            .find_map(|width| Self::vector(width, streaming))
+            .find_map(|width| Self::vector(width, stores))
             .unwrap_or(Self::PLAIN)
     }
 
@@ -112,25 +120,23 @@ mod x86 {
         };
     }
 
-    lines!(
+    /// `cldemote` is a hint, and a no-op on CPUs from before it.
+    macro_rules! plain_and_demoting {
+        ($plain:ident, $demoting:ident, $($line:literal),+) => {
+            lines!($plain, $($line),+);
+            lines!($demoting, $($line,)+ "cldemote [rsi + rax]");
+        };
+    }
+
+    plain_and_demoting!(
         avx512,
-        "vmovdqu64 zmm0, [rsi + rax]",
-        "vmovdqa64 [rdi + rax], zmm0"
-    );
-    lines!(
-        avx512_streaming,
+        avx512_demoting,
         "vmovdqu64 zmm0, [rsi + rax]",
         "vmovntdq [rdi + rax], zmm0"
     );
-    lines!(
+    plain_and_demoting!(
         avx2,
-        "vmovdqu ymm0, [rsi + rax]",
-        "vmovdqu ymm1, [rsi + rax + 32]",
-        "vmovdqa [rdi + rax], ymm0",
-        "vmovdqa [rdi + rax + 32], ymm1"
-    );
-    lines!(
-        avx2_streaming,
+        avx2_demoting,
         "vmovdqu ymm0, [rsi + rax]",
         "vmovdqu ymm1, [rsi + rax + 32]",
         "vmovntdq [rdi + rax], ymm0",
@@ -144,10 +150,12 @@ mod tests {
 
     #[test]
     fn every_copier_of_this_cpu_matches_the_plain_copy_at_all_alignments() {
-        let kinds = [(256, false), (256, true), (512, false), (512, true)];
+        let kinds = [Stores::Streaming, Stores::StreamingAndDemoting]
+            .map(|stores| [(256, stores), (512, stores)]);
         let vectors = kinds
             .into_iter()
-            .filter_map(|(bits, streaming)| Copier::vector(bits, streaming));
+            .flatten()
+            .filter_map(|(bits, stores)| Copier::vector(bits, stores));
         let mut source = vec![0u8; 50_000];
         fastrand::Rng::with_seed(1).fill(&mut source);
         for copier in vectors.chain([Copier::PLAIN]) {

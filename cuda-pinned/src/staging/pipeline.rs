@@ -80,13 +80,17 @@ pub(super) fn run<'a>(
     let (total, staged) = (size(|_| true), size(|shape| shape != Shape::Direct));
     let shared = size(|shape| matches!(shape, Shape::Packed | Shape::Blocks(_)));
     let (tuning, runtime) = (stager.tuning(), stager.device().runtime());
-    let workers = (shared / tuning.bytes_per_worker).min(stager.threads() - 1);
+    let threads = match direction {
+        Direction::Up => stager.threads(),
+        Direction::Down => stager.threads().min(tuning.download_threads),
+    };
+    let workers = (shared / tuning.bytes_per_worker).min(threads - 1);
     let blocks = |bytes: usize| (bytes / BLOCK).max(1) * BLOCK;
     let chunk_bytes = (staged / tuning.chunks).max(tuning.least_chunk);
     let chunk_bytes = blocks(chunk_bytes.min(stager.slots().slot_bytes()));
     // Small enough that all the threads finish an early chunk together, and the link starts soon.
     let grain = blocks(
-        (shared / (4 * (workers + 1)))
+        (shared / (8 * (workers + 1)))
             .max(32 << 10)
             .min(tuning.grain),
     );
@@ -110,7 +114,7 @@ pub(super) fn run<'a>(
             direction,
             tasks: &tasks,
             crew,
-            copier: tuning.copier(direction, staged),
+            copier: tuning.copier(direction, staged, threads),
             chunk_bytes,
             grain,
             gate: None,
@@ -135,7 +139,7 @@ pub(super) fn run<'a>(
 impl<'a> Pipeline<'_, 'a> {
     /// The most slots that this job may hold now.
     pub fn depth(&self) -> usize {
-        let share = self.stager.slots().count() / (1 + self.stager.jobs().load(Ordering::Relaxed));
+        let share = self.stager.slots().count() / self.stager.jobs().load(Ordering::Relaxed);
         share.min(self.stager.tuning().depth).max(2)
     }
 

@@ -10,7 +10,7 @@ use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{AllocOptions, Allocation};
 use crate::sync::unpoisoned;
-use crate::transfer::{Event, InFlight, Outcome, Stopped};
+use crate::transfer::{Event, Outcome, Stopped};
 
 pub(super) struct Slots {
     device: Device,
@@ -201,12 +201,12 @@ impl Lease {
 
     /// Takes the end of a submission that used the slot. After a failure the slot comes back,
     /// unless work may still be using it.
-    pub fn submitted(
+    pub fn submitted<R>(
         mut self,
-        end: Result<InFlight, Stopped>,
-    ) -> Result<(Self, InFlight), (Option<Self>, Error)> {
+        end: Result<R, Stopped>,
+    ) -> Result<(Self, R), (Option<Self>, Error)> {
         match end {
-            Ok(in_flight) => Ok((self, in_flight)),
+            Ok(result) => Ok((self, result)),
             Err(Stopped {
                 error,
                 settled: true,

@@ -10,13 +10,16 @@ use super::slots::Slots;
 use super::upload::{self, Source};
 use super::{DownloadJob, StagerBuilder, UploadJob};
 use crate::device::Device;
-use crate::error::{CudaError, Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout_of;
 use crate::os::{self, Claim, HUGE_PAGE};
 use crate::runtime::{Direction, Location};
 use crate::transfer::{
     DeviceDestination, DeviceSource, InFlight, Stopped, Stream, Submission, require_equal_lengths,
 };
+
+/// Copying this many bytes once more costs less than asking whether they are pinned.
+const TINY: usize = 4096;
 
 /// Moves ordinary memory and files to and from the GPU at the speed of pinned memory.
 ///
@@ -100,9 +103,8 @@ impl Stager {
         if bytes <= self.tuning().plain_upload
             && !stream.device().properties().reads_pageable_memory
         {
-            // Pinned memory would be read after the call. For a few bytes, a copy to memory that
-            // is known to be pageable is cheaper than asking.
-            let mut stack = [MaybeUninit::<u8>::uninit(); 4096];
+            // Pinned memory would be read after the call. The stack is known to be pageable.
+            let mut stack = [MaybeUninit::<u8>::uninit(); TINY];
             let pageable = if let Some(stack) = stack.get_mut(..bytes) {
                 // SAFETY: both ranges have `bytes`.
                 unsafe {
@@ -146,7 +148,7 @@ impl Stager {
     /// As [`upload`](Self::upload), and [`ErrorKind::ReadOnly`].
     ///
     /// # Aborts
-    /// As [`Stream::scope`], if the destination is small or pinned.
+    /// As [`Stream::scope`], if the destination is pinned.
     pub fn download<T: Copy>(
         &self,
         stream: &Stream,
@@ -221,15 +223,30 @@ impl Stager {
         let mut submission = self.submission(stream)?;
         submission.host(address, Direction::Down)?;
         let device = source.bind(&mut submission)?;
-        if bytes <= self.tuning().plain_download {
-            // SAFETY: the device memory is bound and holds valid elements, and `complete` or the
-            // job below waits for the copy.
-            match unsafe { submission.copy(Direction::Down, address, device, bytes) } {
-                // The driver refuses a range that runs out of its registration.
-                Err(error) if error.cuda() == Some(CudaError::InvalidValue) => {
-                    stream.wait_or_abort(&submission.record()?)?;
-                }
-                enqueued => return submission.complete(enqueued).map_err(Stopped::or_abort),
+        if bytes <= self.tuning().small_download.min(self.slots().slot_bytes()) {
+            let pin = if bytes > TINY {
+                submission.pin_at(address, Direction::Down)?
+            } else {
+                None
+            };
+            if pin.is_some_and(|pin| pin.holds(address, bytes)) {
+                // SAFETY: the device memory is bound and holds valid elements, and `complete` waits.
+                let enqueued = unsafe { submission.copy(Direction::Down, address, device, bytes) };
+                return submission.complete(enqueued).map_err(Stopped::or_abort);
+            }
+            // Even for 64 bytes this measured faster than the driver's own staging.
+            if let Some(slot) = self.slots().take(self.slots().count() / 2)? {
+                slot.taint();
+                // SAFETY: the device memory is bound, and the slot is kept until the copy has ended.
+                let enqueued =
+                    unsafe { submission.copy(Direction::Down, slot.address(), device, bytes) };
+                let (slot, ()) = slot
+                    .submitted(submission.complete(enqueued))
+                    .map_err(|(_, error)| error)?;
+                let arrived = ptr::with_exposed_provenance::<u8>(slot.address());
+                // SAFETY: the slot holds `bytes` of valid elements, for the caller's destination.
+                unsafe { arrived.copy_to_nonoverlapping(destination.cast(), bytes) };
+                return Ok(());
             }
         }
         let piece = Piece {

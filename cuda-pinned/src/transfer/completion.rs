@@ -27,6 +27,8 @@ pub(super) trait Fence: Clone + Send + 'static {
     fn place(&self) -> (u64, u64);
     /// `None` while pending. Then whether the stream has passed, which a failure has not.
     fn has_passed(&self) -> Option<bool>;
+    /// Hears that a later fence of its stream has passed, which spares asking about this one.
+    fn imply_passed(&self) {}
     /// Whether the system may be asked for a thread.
     fn may_spawn(&self) -> bool;
 }
@@ -243,7 +245,7 @@ impl<F: Fence> Completion<F> {
         }
     }
 
-    /// Does the duties at a stream's fences `first` to `last`.
+    /// Does the duties at a stream's fences `first` to `last`. If those differ, `last` has passed.
     fn finish(self: &Arc<Self>, stream: u64, first: u64, last: u64, fence: &F) {
         let (mut waiters, mut fences) = (Vec::new(), Vec::new());
         let mut guard = lock(&self.state);
@@ -255,6 +257,9 @@ impl<F: Fence> Completion<F> {
             let Some((fence, duty)) = lane.remove(&key) else {
                 break;
             };
+            if first < last {
+                fence.imply_passed();
+            }
             fences.push(fence);
             match duty {
                 Duty::Wake(waiter) => waiters.push(waiter),

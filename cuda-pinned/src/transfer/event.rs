@@ -165,6 +165,13 @@ impl Event {
             .map_or(Some(Outcome::Passed), |marker| marker.poll())
     }
 
+    /// Takes it as known that the stream has passed.
+    pub(super) fn note_passed(&self) {
+        if let Some(marker) = &self.0 {
+            marker.conclude(Outcome::Passed);
+        }
+    }
+
     /// Waits for an outcome.
     pub(crate) fn settle(&self) -> Outcome {
         self.0

@@ -26,6 +26,10 @@ impl Fence for Event {
             .map(|outcome| matches!(outcome, Outcome::Passed))
     }
 
+    fn imply_passed(&self) {
+        self.note_passed();
+    }
+
     fn may_spawn(&self) -> bool {
         self.device().is_some_and(may_spawn)
     }

@@ -14,7 +14,7 @@ pub const BENCHMARK: Benchmark = Benchmark {
     settings: &[
         Setting::new(
             "sizes",
-            "64,4K,16K,32K,128K,256K,1M,4M,16M,64M,1G,4G",
+            "64,4K,16K,32K,128K,256K,512K,1M,4M,16M,64M,1G,4G",
             "64,256K,4M",
         ),
         Setting::new("rounds", "auto", "1"),

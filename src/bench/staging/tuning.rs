@@ -15,7 +15,7 @@ pub const BENCHMARK: Benchmark = Benchmark {
         Setting::new("sizes", "1G", "1M"),
         Setting::new(
             "variants",
-            "threads:4,threads:8,upload_bits:0+download_bits:0",
+            "threads:4,threads:8,vector_bits:0",
             "depth:2+threads:3",
         ),
         Setting::new("directions", "up,down", "up,down"),
