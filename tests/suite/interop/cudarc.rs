@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::{mem, thread};
 
 use cuda_pinned::gather::{Piece, Plan};
+use cuda_pinned::image::Layout;
 use cuda_pinned::sim::Sim;
 use cuda_pinned::{CudaError, Device, ErrorKind, PinnedBuf, RegisterFlags, Stager, Stream};
 use cuda_pinned_rig::{Rig, data};
@@ -22,6 +23,7 @@ cases![
     gpu(scopes_take_views),
     gpu(the_stager_takes_slices_in_every_mode),
     gpu(gather_takes_slices),
+    gpu(image_copies_take_slices),
     gpu(a_copy_follows_the_allocation_in_every_mode),
     gpu(a_slice_dropped_in_flight_is_freed_after_the_copy_in_every_mode),
     gpu(a_use_on_a_third_stream_follows_our_write),
@@ -193,6 +195,17 @@ fn gather_takes_slices(rig: &Rig) -> Outcome {
     hosts[0].fill(0);
     let hosts = stream.download_pieces(&layers, hosts, &plan)?.wait()?;
     Ok(data::check(&hosts[0], 1)?)
+}
+
+fn image_copies_take_slices(rig: &Rig) -> Outcome {
+    let (theirs, stream, mut dev) = setup()?;
+    let (packed, pitched) = (Layout::<u32>::packed(10, 20)?, Layout::new(10, 20, 64)?);
+    let upload = stream.upload_2d(pinned(rig)?, packed, &mut dev, pitched)?;
+    assert_eq!(contents(&theirs, &dev)?[16..26], values()[10..20]);
+    let mut host = upload.wait()?;
+    host[..200].fill(0);
+    let host = stream.download_2d(&dev, pitched, host, packed)?.wait()?;
+    Ok(data::check(&host, 1)?)
 }
 
 fn a_copy_follows_the_allocation_in_every_mode(rig: &Rig) -> Outcome {
