@@ -1,0 +1,43 @@
+#!/usr/bin/env bash
+# Rewrites the listings of the public API under api/. With --check, changes nothing and fails if
+# they differ.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+mode=${1:-write}
+if [[ $# -gt 1 || ($# -eq 1 && $mode != --check) ]]; then
+    echo "usage: $0 [--check]" >&2
+    exit 2
+fi
+
+# rustdoc's JSON changes between versions, and the public-api crate reads this one's.
+PATH=$(scripts/fetch-rust.sh 1.95.0):$PATH
+target=${CARGO_TARGET_DIR:-target}
+cargo build --locked --manifest-path .ci/public-api/Cargo.toml --target-dir "$target"
+
+# list CRATE CARGO_ARGUMENTS...
+list() {
+    local name=${1//-/_}
+    # Naming the crate keeps the variable from reaching, and rebuilding, its dependencies.
+    RUSTC_BOOTSTRAP=$name CUDA_PINNED_TOOLKIT=/nonexistent cargo rustdoc --locked --lib \
+        --target-dir "$target/api" --package "$@" -- -Z unstable-options --output-format json
+    echo "# The public API of $1, with every feature. Written by scripts/public-api.sh."
+    "$target/debug/list-public-api" "$target/api/doc/$name.json"
+}
+
+# keep FILE TEXT
+keep() {
+    if [[ $mode == write ]]; then
+        echo "$2" >"$1"
+    elif ! diff -u "$1" - <<<"$2"; then
+        echo "$1 is out of date: run scripts/public-api.sh" >&2
+        exit 1
+    fi
+}
+
+shopt -s inherit_errexit
+listing=$(list cuda-pinned --all-features)
+keep api/cuda-pinned.txt "$listing"
+
+listing=$(list cuda-pinned-sys --features loaded)
+keep api/cuda-pinned-sys.txt "$listing"
