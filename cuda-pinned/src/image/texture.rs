@@ -168,6 +168,10 @@ impl<L: TexturePlanes, B: Storage> Texture<L, B> {
         let Err(error) = texture.create_objects(sampling, kind) else {
             return Ok(texture);
         };
+        if error.ends_all_work() {
+            // CUDA would refuse to destroy them, and they went with the context.
+            texture.objects.clear();
+        }
         Err(match texture.into_image() {
             Ok(image) => Failed::returning(error, image),
             // Dropped here, it is destroyed after all, or leaked and counted.

@@ -287,22 +287,28 @@ fn recycle(device: &Device, raw: RawEvent, options: EventOptions) {
         return spare.push(raw);
     }
     drop(spare);
-    destroy(device, raw);
+    destroy(device, raw, options);
 }
 
-/// A failure loses a handle and no memory. It is not reported, as a lock may be held here.
-fn destroy(device: &Device, raw: RawEvent) {
-    if let Ok(cuda) = device.enter() {
+/// An event that CUDA will not destroy stays a spare, so that its handle is not lost.
+fn destroy(device: &Device, raw: RawEvent, options: EventOptions) {
+    let destroyed = device.enter().and_then(|cuda| {
         // SAFETY: no marker has the event, and it has left the spares.
-        _ = cuda.call("cudaEventDestroy", |rt| unsafe { rt.event_destroy(raw) });
+        cuda.call("cudaEventDestroy", |rt| unsafe { rt.event_destroy(raw) })
+    });
+    if destroyed.is_err() {
+        unpoisoned(device.spare_events(options).lock()).push(raw);
     }
 }
 
 pub(super) fn destroy_spare_events(device: &Device) {
     for (timed, sleeps) in [(false, false), (false, true), (true, false), (true, true)] {
-        let spare = device.spare_events(EventOptions { timed, sleeps });
+        let options = EventOptions { timed, sleeps };
+        let spare = device.spare_events(options);
         let spare = std::mem::take(&mut *unpoisoned(spare.lock()));
-        spare.into_iter().for_each(|raw| destroy(device, raw));
+        spare
+            .into_iter()
+            .for_each(|raw| destroy(device, raw, options));
     }
 }
 
