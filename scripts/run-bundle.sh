@@ -4,7 +4,7 @@
 #   run.sh [STEP[@SECONDS][:ARGUMENTS]]...
 #   run.sh suite 'bench@120:alloc --json'
 #
-# Steps: info, roundtrip, suite, examples, dlpack, bench, sanitizer; all of them by default. Each
+# Steps: info, roundtrip, suite, examples, dlpack, bench, stress, sanitizer; all of them by default. Each
 # has a time limit, and a failed step does not stop the rest. If OUT names a folder, logs go there
 # too. dlpack needs pytest, NumPy, PyTorch and JAX in $PYTHON, or else in python3.
 set -uo pipefail
@@ -31,7 +31,7 @@ attempt() {
     summary+=("$(printf '%-28s %4d s  %s' "$name" $((SECONDS - start)) "$result")")
 }
 
-(($#)) || set -- info roundtrip suite examples dlpack bench sanitizer
+(($#)) || set -- info roundtrip suite examples dlpack bench stress sanitizer
 for request; do
     head=${request%%:*}
     step=${head%%@*}
@@ -44,6 +44,12 @@ for request; do
     roundtrip) attempt roundtrip "${limit:-60}" "$here/cuda-pinned" --gpu "${arguments[@]}" ;;
     suite) attempt suite "${limit:-240}" "$here/suite" "${arguments[@]}" ;;
     bench) attempt bench "${limit:-300}" "$here/cuda-pinned" bench "${arguments[@]}" ;;
+    stress)
+        attempt stress "${limit:-120}" env \
+            CUDA_PINNED_RANDOM_OPERATIONS="${CUDA_PINNED_RANDOM_OPERATIONS:-1000000}" \
+            CUDA_PINNED_RANDOM_THREADS="${CUDA_PINNED_RANDOM_THREADS:-16}" \
+            "$here/suite" --exact gpu::random::usage_stays_flat "${arguments[@]}"
+        ;;
     examples)
         for example in "$here"/examples/*; do
             [[ -x $example ]] || continue
@@ -59,10 +65,11 @@ for request; do
         ;;
     sanitizer)
         # Calls that fail on purpose are not memory errors. A bare "fault" would match "default".
+        # The tool's own memory does not stay flat.
         attempt sanitizer "${limit:-300}" \
             "$(command -v compute-sanitizer || echo "${CUDA_PATH:-/usr/local/cuda}/bin/compute-sanitizer")" \
             --error-exitcode 1 --target-processes all --report-api-errors no \
-            "$here/suite" --skip sim:: --skip _fault --skip ::fault "${arguments[@]}"
+            "$here/suite" --skip sim:: --skip _fault --skip ::fault --skip stays_flat "${arguments[@]}"
         ;;
     *)
         summary+=("$step: no such step")

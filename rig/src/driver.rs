@@ -64,6 +64,7 @@ calls! {
     host_alloc = "cuMemHostAlloc"(host: *mut *mut c_void, bytes: usize, flags: c_uint);
     host_address = "cuMemHostGetDevicePointer_v2"(out: *mut u64, host: *mut c_void, flags: c_uint);
     device_alloc = "cuMemAlloc_v2"(address: *mut u64, bytes: usize);
+    memory_info = "cuMemGetInfo_v2"(free: *mut usize, total: *mut usize);
     device_free = "cuMemFree_v2"(address: u64);
     texture_create = "cuTexObjectCreate"(
         texture: *mut u64, resource: *const u64, sampler: *const u32, view: *const c_void

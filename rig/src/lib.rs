@@ -141,6 +141,22 @@ impl Rig {
         }
     }
 
+    /// The device memory that is taken, by any process.
+    ///
+    /// # Errors
+    ///
+    /// The driver will not say.
+    pub fn device_bytes_in_use(&self) -> Result<usize> {
+        match &self.backend {
+            Backend::Gpu(gpu) => driver::within(gpu.context, || {
+                let (mut free, mut total) = (0, 0);
+                // SAFETY: the call writes only its outputs.
+                unsafe { driver::memory_info(&mut free, &mut total) }.map(|()| total - free)
+            }),
+            Backend::Sim(sim) => Ok(sim.report().device_bytes),
+        }
+    }
+
     /// Queues a kernel that takes `time` and touches no memory.
     ///
     /// # Errors

@@ -4,10 +4,10 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use cuda_pinned::sim::{Failure, Sim};
+use cuda_pinned::sim::Failure;
 use cuda_pinned::{
-    AllocOptions, CudaError, Device, DeviceBuf, Error, ErrorKind, Failed, PinnedBuf, RegisterFlags,
-    Result, Stream, WaitMode, alloc, raw, register, with_registered_mut,
+    CudaError, Device, Error, ErrorKind, Failed, PinnedBuf, RegisterFlags, Result, Stream,
+    WaitMode, alloc, raw, register, with_registered_mut,
 };
 use cuda_pinned_rig::Rig;
 
@@ -15,13 +15,9 @@ use crate::fixture::{
     BYTES, Flag, LEN, MOMENT, Owner, block_on, eventually, is_pending, is_pinned, kind, refused,
     setup, sim, unwind, values,
 };
-use crate::harness::{Outcome, expect_clean};
+use crate::harness::Outcome;
 
 cases![
-    sim(each_call_can_fail_once),
-    sim(each_call_can_fail_after_it_took_effect),
-    sim(each_call_can_fail_for_good),
-    sim(each_call_can_report_a_fault),
     sim(a_failed_release_gives_the_memory_back),
     sim(a_failed_drop_is_heard_and_counted).leaks(),
     sim(a_hook_may_panic_or_use_the_library).leaks(),
@@ -32,98 +28,6 @@ cases![
     both(a_fault_reaches_every_waiter).own_process(),
     both(after_a_fault_calls_fail_and_drops_are_counted).own_process(),
 ];
-
-/// Calls that own their memory, and so never have to abort.
-fn owning_calls(sim: &Sim, gpu: &Device) -> Result<()> {
-    let (up, down) = (
-        Stream::new(gpu)?,
-        Stream::new(gpu)?.with_wait_mode(WaitMode::Sleep),
-    );
-    let dev = DeviceBuf::zeroed_on(&down, LEN)?;
-    let source = register(gpu, Arc::<[u32]>::from(values()))?;
-    let back = AllocOptions::new().driver_allocated(true).alloc(gpu, LEN)?;
-    // Keeps the copies in flight while the calls after them fail.
-    sim.launch(&up, || thread::sleep(Duration::from_millis(1)))?;
-    let upload = up.upload(source, &dev)?;
-    down.wait_for(&upload)?;
-    let back = block_on(down.download(&dev, back)?)?;
-    assert_eq!(back[..], values());
-    drop(up.lend((back, dev), drop)?);
-    upload.wait()?.unregister()?;
-    Ok(())
-}
-
-fn borrowing_calls(sim: &Sim, gpu: &Device) -> Result<()> {
-    let (stream, dev) = (Stream::new(gpu)?, DeviceBuf::zeroed(gpu, LEN)?);
-    let (source, mut back) = (PinnedBuf::from_slice(gpu, &values())?, vec![0; LEN]);
-    with_registered_mut(gpu, &mut back, RegisterFlags::default(), |back| {
-        sim.launch(&stream, || thread::sleep(Duration::from_millis(1)))?;
-        stream.scope(|s| {
-            s.upload(&source, &dev)
-                .and_then(|()| s.download(&dev, back))
-        })
-    })??;
-    assert_eq!(back, values());
-    Ok(())
-}
-
-type Job = fn(&Sim, &Device) -> Result<()>;
-
-/// Whatever fails, nothing is misused, the thread is as it was, and what stays is counted.
-fn fail_each_call(failure: Failure, jobs: &[Job]) -> Outcome {
-    for job in jobs {
-        for n in 1.. {
-            let sim = Sim::new();
-            let gpu = sim.device(0)?;
-            let injected = sim.inject(failure.nth(n));
-            let result = job(&sim, &gpu);
-            sim.settle();
-            gpu.reclaim();
-            sim.clear_failures();
-            if !injected.fired() {
-                result?;
-                assert!(n > 20);
-                expect_clean(&sim)?;
-                break;
-            }
-            let (report, thread) = (sim.report(), sim.foreign());
-            assert!(report.violations.is_empty(), "call {n}: {report}");
-            eventually(|| {
-                let report = sim.report();
-                report.pinned_bytes + report.device_bytes <= gpu.leaked_bytes()
-            });
-            let state = (
-                thread.current_context(),
-                thread.capture_mode(),
-                thread.take_last_error(),
-            );
-            assert_eq!(state, (None, 0, None), "call {n}");
-        }
-    }
-    Ok(())
-}
-
-fn each_call_can_fail_once(_: &Rig) -> Outcome {
-    fail_each_call(Failure::any(), &[owning_calls, borrowing_calls])
-}
-
-fn each_call_can_fail_after_it_took_effect(_: &Rig) -> Outcome {
-    fail_each_call(
-        Failure::any().after_effect(),
-        &[owning_calls, borrowing_calls],
-    )
-}
-
-fn each_call_can_fail_for_good(_: &Rig) -> Outcome {
-    fail_each_call(Failure::any().for_good(), &[owning_calls])
-}
-
-fn each_call_can_report_a_fault(_: &Rig) -> Outcome {
-    fail_each_call(
-        Failure::any().error(CudaError::LaunchFailure),
-        &[owning_calls, borrowing_calls],
-    )
-}
 
 fn fail_next(rig: &Rig, calls: &[&'static str], failure: fn(Failure) -> Failure) {
     for call in calls {

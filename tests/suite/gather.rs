@@ -29,7 +29,6 @@ cases![
     sim(an_old_driver_gets_a_loop).machine(|| Sim::builder().batch_copy(false)),
     sim(each_device_has_its_own_kernel_and_pins).machine(|| Sim::builder().devices(2)),
     sim(a_registration_that_is_ending_is_kept_from_the_kernel),
-    sim(a_failure_of_any_call_gives_the_buffers_back),
 ];
 
 const METHODS: [Method; 3] = [Method::Kernel, Method::Batch, Method::Loop];
@@ -448,44 +447,5 @@ fn a_registration_that_is_ending_is_kept_from_the_kernel(rig: &Rig) -> Outcome {
         })
     })?;
     assert_eq!(read(&stream, &device)?, SWAPPED);
-    Ok(())
-}
-
-fn a_failure_of_any_call_gives_the_buffers_back(_: &Rig) -> Outcome {
-    for (method, after_effect) in METHODS.into_iter().flat_map(|m| [(m, false), (m, true)]) {
-        for n in 1.. {
-            let sim = Sim::new();
-            let fired = {
-                let stream = Stream::new(&sim.device(0)?)?;
-                let device = filled(&stream, &SWAPPED)?;
-                let hosts = vec![cuda_pinned::alloc(stream.device(), 8)?];
-                let plan = swap().prefer(method).pieces_per_launch(1);
-                let failure = Failure::any().nth(n);
-                let injected = sim.inject(if after_effect {
-                    failure.after_effect()
-                } else {
-                    failure
-                });
-                let result = stream
-                    .download_pieces([&device], hosts, plan)
-                    .and_then(|t| t.wait());
-                sim.clear_failures();
-                match result {
-                    Ok(hosts) => assert_eq!(hosts[0][..], EIGHT),
-                    Err(failed) => assert!(injected.fired() && failed.into_inner().is_some()),
-                }
-                injected.fired()
-            };
-            sim.settle();
-            assert!(
-                sim.report().is_clean(),
-                "{method:?}, call {n}: {:?}",
-                sim.report()
-            );
-            if !fired {
-                break;
-            }
-        }
-    }
     Ok(())
 }

@@ -24,6 +24,7 @@ mod pool_fork;
 mod pool_waiting;
 #[cfg(target_os = "linux")]
 mod process;
+mod random;
 mod raw_calls;
 mod registration;
 mod rig;
@@ -32,6 +33,7 @@ mod scopes;
 mod staging;
 mod staging_files;
 mod surface;
+mod sweep;
 mod texture_lifetimes;
 mod textures;
 
@@ -64,6 +66,7 @@ fn main() -> std::process::ExitCode {
         pages::cases,
         #[cfg(target_os = "linux")]
         process::cases,
+        random::cases,
         raw_calls::cases,
         registration::cases,
         scopes::cases,
@@ -77,6 +80,7 @@ fn main() -> std::process::ExitCode {
         staging::cases,
         staging_files::cases,
         surface::cases,
+        sweep::cases,
         texture_lifetimes::cases,
         textures::cases,
     ])

@@ -37,7 +37,6 @@ cases![
     sim(pinned_memory_stays_within_the_limit),
     sim(one_stager_serves_two_devices).machine(|| Sim::builder().devices(2)),
     sim(a_job_finishes_without_worker_threads).own_process(),
-    sim(any_one_failed_call_gives_an_error_or_the_right_bytes),
 ];
 
 const KIB: usize = 1 << 10;
@@ -576,33 +575,4 @@ fn a_job_finishes_without_worker_threads(rig: &Rig) -> Outcome {
     round_trip(&stager, &stream, 5 * MIB, 15)?;
     assert!(refusal.fired());
     Ok(())
-}
-
-fn any_one_failed_call_gives_an_error_or_the_right_bytes(rig: &Rig) -> Outcome {
-    let (sim, len) = (rig.as_sim().unwrap(), 300 * KIB);
-    let stager = Stager::builder(rig.device())
-        .pinned_bytes(512 * KIB)
-        .build()?;
-    let (stream, dev) = (
-        Stream::new(rig.device())?,
-        DeviceBuf::<u8>::zeroed(rig.device(), len)?,
-    );
-    for nth in 1.. {
-        let source = data::random(len, nth);
-        let injected = sim.inject(Failure::any().nth(nth).after_effect());
-        let back = stager
-            .upload(&stream, &source, &dev)
-            .and_then(|()| stager.download_vec(&stream, &dev));
-        sim.clear_failures();
-        match back {
-            Ok(back) => data::compare(&back, &source)?,
-            Err(error) => assert!(injected.fired() && error.cuda().is_some(), "{error}"),
-        }
-        if !injected.fired() || nth == 400 {
-            assert!(nth > 30);
-            break;
-        }
-    }
-    assert_eq!(rig.device().leaked_bytes(), 0);
-    round_trip(&stager, &stream, len, 0)
 }

@@ -12,9 +12,10 @@ pub type Outcome = Result<(), Box<dyn Error>>;
 
 /// Lists a module's cases: `cases![both(a), sim(b).leaks(), gpu(c).own_process()];`.
 macro_rules! cases {
-    ($($on:ident($body:ident) $(.$option:ident($($argument:expr),*))*),* $(,)?) => {
+    ($($(#[$only:meta])* $on:ident($body:ident) $(.$option:ident($($argument:expr),*))*),* $(,)?) => {
         pub fn cases() -> Vec<$crate::harness::Case> {
             vec![$(
+                $(#[$only])*
                 $crate::harness::Case::$on(concat!(module_path!(), "::", stringify!($body)), $body)
                     $(.$option($($argument),*))*
             ),*]

@@ -37,10 +37,16 @@ impl Exit {
     }
 }
 
-pub fn run(name: &str, limit: Duration) -> Result<Exit, Box<dyn Error>> {
+/// Runs the case `name`, with `variables` added to its environment.
+pub fn run(
+    name: &str,
+    variables: &[(&str, &str)],
+    limit: Duration,
+) -> Result<Exit, Box<dyn Error>> {
     let (mut pipe, writer) = io::pipe()?;
     let mut child = Command::new(env::current_exe()?)
         .env(CASE_VARIABLE, name)
+        .envs(variables.iter().copied())
         .stdin(Stdio::null())
         .stderr(writer)
         .spawn()?;

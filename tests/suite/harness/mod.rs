@@ -2,7 +2,7 @@
 
 #[macro_use]
 mod case;
-mod child;
+pub mod child;
 
 use std::process::ExitCode;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -97,7 +97,7 @@ fn supervise(case: Case, target: Target) -> Result<(), Failed> {
 
     let name = case.name(target);
     if case.judge_exit.is_some() || wrecked.as_deref() == Some(&true) {
-        let exit = child::run(&name, case.limit)?;
+        let exit = child::run(&name, &[], case.limit)?;
         let verdict = case.judge_exit.unwrap_or(Exit::success)(&exit);
         return verdict
             .map_err(|error| format!("{error} ({})\n{}", exit.status, exit.stderr).into());
