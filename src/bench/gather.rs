@@ -20,16 +20,16 @@ pub const BENCHMARK: Benchmark = Benchmark {
     name: "gather",
     about: "scattered pieces, against the faster of a copy loop and the batch call, and the link",
     settings: &[
-        Setting::new("parts", PARTS, PARTS),
+        Setting::new("parts", "targets,methods", PARTS),
         Setting::new("pieces", "4096", "24"),
         Setting::new("rounds", "9", "1"),
         // For `methods`.
         Setting::new("sizes", "512,4K,32K,128K,512K,1M,4M", "512,4K"),
-        // For `tuning`, which tries every combination.
+        // For `tuning`, which changes one of these at a time from the default.
         Setting::new("tuning_sizes", "4K", "4K"),
-        Setting::new("blocks", "16,32,64,128", "2"),
-        Setting::new("threads", "256,512", "auto"),
-        Setting::new("per_launch", "128,1360", "5"),
+        Setting::new("blocks", "16,32,128", "2"),
+        Setting::new("threads", "256,1024", "64"),
+        Setting::new("per_launch", "128,680", "5"),
     ],
     run,
 };
@@ -101,13 +101,10 @@ fn methods(cx: &Context) -> Result<()> {
 
 fn tuning(cx: &Context) -> Result<()> {
     let rounds = cx.number("rounds")?.div_ceil(2);
-    let mut choices = Vec::new();
-    for blocks in cx.choices("blocks")? {
-        for threads in cx.choices("threads")? {
-            let each = cx.choices("per_launch")?.into_iter();
-            choices.extend(each.map(|per_launch| (blocks, threads, per_launch)));
-        }
-    }
+    let mut choices = vec![(None, None, None)];
+    choices.extend(cx.numbers("blocks")?.into_iter().map(|n| (Some(n), None, None)));
+    choices.extend(cx.numbers("threads")?.into_iter().map(|n| (None, Some(n), None)));
+    choices.extend(cx.numbers("per_launch")?.into_iter().map(|n| (None, None, Some(n))));
     for size in cx.numbers("tuning_sizes")? {
         let mut job = Job::new(cx, size, false)?;
         for direction in [Direction::Up, Direction::Down] {

@@ -8,6 +8,9 @@ use std::sync::OnceLock;
 use super::plan::{Piece, Place};
 use crate::error::{Error, ErrorKind, Result};
 
+/// Caps the bitmap of the overlap check, so that it is smaller than the list of pieces.
+const WORDS_PER_PIECE: usize = 4;
+
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Side {
     Host,
@@ -31,9 +34,42 @@ impl Side {
     }
 }
 
-#[derive(Default)]
-struct Facts {
+/// One side of the pieces, taken as if they all lay in one buffer.
+#[derive(Clone, Copy)]
+struct Outline {
     last_index: usize,
+    start: usize,
+    end: usize,
+    /// Every offset and length, or-ed together.
+    bits: usize,
+    ascending: bool,
+    overflows: bool,
+}
+
+impl Outline {
+    const EMPTY: Self = Self {
+        last_index: 0,
+        start: usize::MAX,
+        end: 0,
+        bits: 0,
+        ascending: true,
+        overflows: false,
+    };
+
+    #[inline]
+    fn add(&mut self, Place { index, offset }: Place, len: usize) {
+        let (end, wrapped) = offset.overflowing_add(len);
+        self.last_index = self.last_index.max(index);
+        self.ascending &= offset >= self.end;
+        self.start = self.start.min(offset);
+        self.end = self.end.max(end);
+        self.bits |= offset | len;
+        self.overflows |= wrapped;
+    }
+}
+
+struct Facts {
+    outline: Outline,
     /// Made only once a call has brought that many buffers, so a wild index allocates nothing.
     usage: OnceLock<Usage>,
     overlap: OnceLock<Option<[usize; 2]>>,
@@ -44,7 +80,6 @@ struct Usage {
     spans: Vec<Range<usize>>,
     /// Whether each piece starts after all the earlier ones in its buffer have ended.
     ascending: bool,
-    overflows: bool,
 }
 
 /// A list of pieces, and what has been found out about it.
@@ -61,18 +96,22 @@ impl<'a> Checked<'a> {
     pub fn new(all: impl Into<Cow<'a, [Piece]>>) -> Self {
         let all = all.into();
         let (mut count, mut elements) = (0, 0usize);
-        let (mut host, mut device) = (Facts::default(), Facts::default());
+        let (mut host, mut device) = (Outline::EMPTY, Outline::EMPTY);
         for piece in all.iter().filter(|piece| piece.len > 0) {
             count += 1;
             elements = elements.saturating_add(piece.len);
-            host.last_index = host.last_index.max(piece.host.index);
-            device.last_index = device.last_index.max(piece.device.index);
+            host.add(piece.host, piece.len);
+            device.add(piece.device, piece.len);
         }
         Self {
             all,
             count,
             elements,
-            sides: [host, device],
+            sides: [host, device].map(|outline| Facts {
+                outline,
+                usage: OnceLock::new(),
+                overlap: OnceLock::new(),
+            }),
         }
     }
 
@@ -88,37 +127,40 @@ impl<'a> Checked<'a> {
         if self.count == 0 {
             return Ok(&[]);
         }
-        if self.sides[side as usize].last_index < lengths.len() {
+        let outline = &self.sides[side as usize].outline;
+        if outline.last_index < lengths.len() && !outline.overflows {
             let usage = self.usage(side);
             let mut spans = usage.spans.iter().zip(lengths);
-            if !usage.overflows && spans.all(|(span, &len)| span.end <= len) {
+            if spans.all(|(span, &len)| span.end <= len) {
                 return Ok(&usage.spans);
             }
         }
         Err(self.out_of_bounds(side, lengths))
     }
 
+    /// There are pieces, and the end of none overflows.
     fn usage(&self, side: Side) -> &Usage {
         let facts = &self.sides[side as usize];
         facts.usage.get_or_init(|| {
-            let mut spans = vec![0..0; facts.last_index + 1];
-            let (mut ascending, mut overflows) = (true, false);
+            let outline = facts.outline;
+            if outline.last_index == 0 {
+                return Usage {
+                    spans: Vec::from_iter(Some(outline.start..outline.end)),
+                    ascending: outline.ascending,
+                };
+            }
+            let mut spans = vec![0..0; outline.last_index + 1];
+            let mut ascending = true;
             for (_, piece) in self.numbered() {
                 let Place { index, offset } = side.of(piece);
-                let (end, wrapped) = offset.overflowing_add(piece.len);
-                let span = &mut spans[index];
-                overflows |= wrapped;
+                let (span, end) = (&mut spans[index], offset + piece.len);
                 ascending &= offset >= span.end;
                 *span = match span.end {
                     0 => offset..end,
                     _ => span.start.min(offset)..span.end.max(end),
                 };
             }
-            Usage {
-                spans,
-                ascending,
-                overflows,
-            }
+            Usage { spans, ascending }
         })
     }
 
@@ -147,7 +189,7 @@ impl<'a> Checked<'a> {
     /// [`fit`]: Self::fit
     pub fn require_disjoint(&self, side: Side) -> Result<()> {
         let overlap = self.sides[side as usize].overlap.get_or_init(|| {
-            if self.count == 0 || self.usage(side).ascending || self.sorts_apart(side) {
+            if self.count == 0 || self.usage(side).ascending || self.marks_apart(side) || self.sorts_apart(side) {
                 return None;
             }
             // Puts the buffers far apart on one line.
@@ -160,8 +202,31 @@ impl<'a> Checked<'a> {
         overlap.map_or(Ok(()), |pair| Err(overlapping(pair, side.buffer())))
     }
 
-    /// The quick way to show that no pieces overlap: it sorts plain words, each a piece's start and
-    /// its number. Also `false` if those do not fit in a word.
+    /// Shows in linear time that no pieces overlap, with a bit for each grain: the largest power of
+    /// two that divides every offset and length. Also `false` if there are too many grains.
+    fn marks_apart(&self, side: Side) -> bool {
+        let shift = self.sides[side as usize].outline.bits.trailing_zeros();
+        // The spans are laid end to end.
+        let mut grains = 0usize;
+        let bases = Vec::from_iter(self.usage(side).spans.iter().map(|span| {
+            let base = grains.wrapping_sub(span.start >> shift);
+            grains = grains.saturating_add(span.len() >> shift);
+            base
+        }));
+        let words = grains.div_ceil(64);
+        if grains == usize::MAX || words > self.count * WORDS_PER_PIECE {
+            return false;
+        }
+        let mut marks = vec![0; words];
+        self.numbered().all(|(_, piece)| {
+            let Place { index, offset } = side.of(piece);
+            let first = bases[index].wrapping_add(offset >> shift);
+            mark(&mut marks, first, first + (piece.len >> shift) - 1)
+        })
+    }
+
+    /// The next quickest way: it sorts plain words, each a piece's start and its number. Also
+    /// `false` if those do not fit in a word.
     fn sorts_apart(&self, side: Side) -> bool {
         let bits = self.all.len().ilog2() + 1;
         // The buffers are laid end to end.
@@ -220,6 +285,21 @@ impl<'a> Checked<'a> {
             .find(|pair| range(&self.all[pair[0].1]).end > pair[1].0)?;
         Some([pair[0].1.min(pair[1].1), pair[0].1.max(pair[1].1)])
     }
+}
+
+/// Sets the bits from `first` to `last`, and says whether all were clear.
+#[inline]
+fn mark(marks: &mut [u64], first: usize, last: usize) -> bool {
+    let (mut word, mut bits, mut taken) = (first / 64, u64::MAX << (first % 64), 0);
+    while word < last / 64 {
+        taken |= marks[word] & bits;
+        marks[word] |= bits;
+        (word, bits) = (word + 1, u64::MAX);
+    }
+    bits &= u64::MAX >> (63 - last % 64);
+    taken |= marks[word] & bits;
+    marks[word] |= bits;
+    taken == 0
 }
 
 fn any_overlap(mut ranges: Vec<Range<usize>>) -> bool {
@@ -281,6 +361,33 @@ mod tests {
             };
             assert_eq!(found, expected, "{all:?} {lengths:?} {addresses:?}");
             outcomes[found] += 1;
+        }
+        assert!(outcomes.iter().all(|&n| n > 100), "{outcomes:?}");
+    }
+
+    #[test]
+    fn the_bitmap_and_the_sort_agree_with_marking_every_element() {
+        let mut rng = fastrand::Rng::with_seed(7);
+        let mut outcomes = [0; 2];
+        for _ in 0..1500 {
+            let (grain, far, buffers) = (1 << rng.u32(0..3), rng.usize(0..1 << 20), rng.usize(1..4));
+            let all = Vec::from_iter((0..rng.usize(4..7)).map(|_| {
+                let most = [2, 150][rng.usize(0..2)];
+                let offset = far + rng.usize(0..330);
+                Piece::new(rng.usize(1..most) * grain).host(rng.usize(0..buffers), offset * grain)
+            }));
+            let apart = !collide(all.iter().map(|p| {
+                let start = (p.host.index << 24) + p.host.offset;
+                start..start + p.len
+            }));
+            let pieces = Checked::new(&all[..]);
+            pieces.fit(Side::Host, &[usize::MAX; 3]).unwrap();
+            let spans = pieces.usage(Side::Host).spans.iter();
+            if spans.map(|span| span.len() / grain).sum::<usize>() <= 4 * WORDS_PER_PIECE * 64 {
+                assert_eq!(pieces.marks_apart(Side::Host), apart, "{all:?}");
+                outcomes[usize::from(apart)] += 1;
+            }
+            assert_eq!(pieces.sorts_apart(Side::Host), apart, "{all:?}");
         }
         assert!(outcomes.iter().all(|&n| n > 100), "{outcomes:?}");
     }

@@ -73,10 +73,12 @@ impl Default for Options {
         Self {
             preferred: None,
             kernel: true,
-            // With a tile for each warp that is 1 MiB in flight. At 4 KiB a piece, 512 KiB filled
-            // an H200's PCIe 5 link and 64 KiB did not; `bench gather` has a sweep.
+            // `bench gather --set parts=tuning` on an H200 (PCIe 5), 4096 pieces of 4 KiB: 64 blocks
+            // of 512 threads went up at 42.5 GB/s, 64 of 256 at 41.5 and 16 of 256 at 37.5, and 128
+            // blocks gained nothing. Down, every grid gave 40 to 45.
             max_blocks: 64,
-            threads: 256,
+            threads: 512,
+            // In the same run, tables of 128 went up at 33 GB/s.
             per_launch: LARGE_TABLE,
         }
     }
@@ -130,7 +132,7 @@ impl Plan {
     }
 
     /// The threads in each of the kernel's blocks, rounded up to a multiple of 32 and kept within
-    /// 32 to 1024. The default is 256.
+    /// 32 to 1024. The default is 512.
     pub fn threads_per_block(mut self, threads: u32) -> Self {
         self.options.threads = threads.clamp(LANES, MAX_THREADS).next_multiple_of(LANES);
         self

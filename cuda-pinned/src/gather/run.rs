@@ -1,5 +1,6 @@
 //! One run of a plan: the checks that need its buffers, and then the work.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use super::Method;
@@ -39,15 +40,15 @@ impl Hosts {
         submission: &mut Submission<'_>,
         spans: &[Range<usize>],
         direction: Direction,
-    ) -> Result<Option<Vec<usize>>> {
+    ) -> Result<Option<Cow<'_, [usize]>>> {
         /// Buffers from a pool come from a few pins, in any order.
         const REMEMBERED: usize = 8;
         let mut recent = Vec::<Pinned>::with_capacity(REMEMBERED);
-        let mut mapped = Vec::with_capacity(spans.len());
-        for (span, &address) in spans.iter().zip(&self.addresses) {
+        // Usually a kernel reaches host memory at the host's own addresses.
+        let mut mapped = Cow::from(&self.addresses);
+        for (index, (span, &address)) in spans.iter().zip(&self.addresses).enumerate() {
             let (skipped, bytes) = (span.start * self.size, span.len() * self.size);
             if bytes == 0 {
-                mapped.push(0);
                 continue;
             }
             let start = address + skipped;
@@ -62,7 +63,10 @@ impl Hosts {
                     _ => return Ok(None),
                 },
             };
-            mapped.push(pin.device_address(start).wrapping_sub(skipped));
+            let reached = pin.device_address(start);
+            if reached != start {
+                mapped.to_mut()[index] = reached.wrapping_sub(skipped);
+            }
         }
         Ok(Some(mapped))
     }

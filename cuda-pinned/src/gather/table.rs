@@ -7,7 +7,7 @@
 use super::plan::Options;
 use crate::error::Result;
 use crate::runtime::Direction;
-use crate::runtime::gather::{Entry, LANES, LARGE_TABLE, LINE, Launch, TILE};
+use crate::runtime::gather::{Entry, LANES, LARGE_TABLE, LINE, Launch, SMALL_TABLE, TILE};
 
 /// Longer pieces are split, so that the kernel can count in 32 bits.
 const MAX_ENTRY: usize = 1 << 30;
@@ -30,7 +30,7 @@ pub(super) fn for_each_launch(
 ) -> Result<()> {
     let most = pieces.size_hint().1.unwrap_or(LARGE_TABLE);
     let mut entries = Vec::<Entry>::with_capacity(options.per_launch.min(most));
-    let mut flush = |entries: &[Entry]| {
+    let mut flush = |entries: &[Entry], bytes| {
         let Some(last) = entries.last() else {
             return Ok(());
         };
@@ -44,13 +44,21 @@ pub(super) fn for_each_launch(
             blocks,
             threads,
         };
-        launch(table, entries.iter().map(|e| e.bytes as usize).sum())
+        launch(table, bytes)
     };
-    let mut tiles_end = 0;
+    // The GPU is idle until the first launch, so a job of several tables starts with a small one.
+    // Only the first: on an H200, 4096 pieces of 4 KiB went up at 33 GB/s in small tables alone,
+    // and at 42.5 in large ones.
+    let mut room = options.per_launch;
+    if most > room {
+        room = room.min(SMALL_TABLE);
+    }
+    let (mut tiles_end, mut total) = (0, 0usize);
     for mut rest in pieces {
         while rest.bytes > 0 {
             let bytes = rest.bytes.min(MAX_ENTRY);
             tiles_end += (rest.host % LINE + bytes).div_ceil(TILE) as u32;
+            total = total.saturating_add(bytes);
             entries.push(Entry {
                 host: rest.host as u64,
                 device: rest.device as u64,
@@ -62,14 +70,14 @@ pub(super) fn for_each_launch(
                 device: rest.device + bytes,
                 bytes: rest.bytes - bytes,
             };
-            if entries.len() == options.per_launch {
-                flush(&entries)?;
+            if entries.len() == room {
+                flush(&entries, total)?;
                 entries.clear();
-                tiles_end = 0;
+                (tiles_end, total, room) = (0, 0, options.per_launch);
             }
         }
     }
-    flush(&entries)
+    flush(&entries, total)
 }
 
 #[cfg(test)]
@@ -99,6 +107,17 @@ mod tests {
         let parts = seen[0].0.iter().map(|e| (e.host, e.device, e.bytes));
         let expected = (0..5).map(|i| ((i << 30) + 5, i << 30, if i < 4 { 1 << 30 } else { 7 }));
         assert!(parts.eq(expected), "{seen:?}");
+    }
+
+    #[test]
+    fn only_a_job_of_several_tables_starts_with_a_small_one() {
+        let sizes = |count| {
+            let seen = launches(&vec![(0, 1); count], Plan::new([]));
+            Vec::from_iter(seen.iter().map(|(entries, _)| entries.len()))
+        };
+        assert_eq!(sizes(LARGE_TABLE), [LARGE_TABLE]);
+        let several = [SMALL_TABLE, LARGE_TABLE, 5];
+        assert_eq!(sizes(several.iter().sum()), several);
     }
 
     #[test]
