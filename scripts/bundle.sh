@@ -23,5 +23,7 @@ bridge=$(grep -o '[^"]*/libdlpack_bridge\.so' <<<"$artifacts")
 strip -o bundle/dlpack/libdlpack_bridge.so "$bridge"
 cp tests/dlpack/*.py bundle/dlpack
 
+cp scripts/peers.py scripts/peers_worker.py bundle
+
 install -m 755 scripts/run-bundle.sh bundle/run.sh
 du -sh bundle

@@ -4,9 +4,10 @@
 #   run.sh [STEP[@SECONDS][:ARGUMENTS]]...
 #   run.sh suite 'bench@120:alloc --json'
 #
-# Steps: info, roundtrip, suite, examples, dlpack, bench, stress, sanitizer; all of them by default. Each
-# has a time limit, and a failed step does not stop the rest. If OUT names a folder, logs go there
-# too. dlpack needs pytest, NumPy, PyTorch and JAX in $PYTHON, or else in python3.
+# Steps: info, roundtrip, suite, examples, dlpack, bench, peers, stress, sanitizer; by default all.
+# Each has a time limit, and a failed step does not stop the rest. If OUT names a folder, logs and
+# peers.json go there. dlpack needs pytest, NumPy, PyTorch and JAX in $PYTHON, or else in python3;
+# peers needs NumPy, PyTorch, safetensors and CuPy.
 set -uo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 export CUDA_PINNED_REQUIRE_GPU=1
@@ -31,7 +32,7 @@ attempt() {
     summary+=("$(printf '%-28s %4d s  %s' "$name" $((SECONDS - start)) "$result")")
 }
 
-(($#)) || set -- info roundtrip suite examples dlpack bench stress sanitizer
+(($#)) || set -- info roundtrip suite examples dlpack bench peers stress sanitizer
 for request; do
     head=${request%%:*}
     step=${head%%@*}
@@ -62,6 +63,10 @@ for request; do
             attempt "dlpack-$library" "${limit:-120}" "${PYTHON:-python3}" -B -m pytest -q \
                 --tb=short -p no:cacheprovider "$here/dlpack/test_$library.py" "${arguments[@]}"
         done
+        ;;
+    peers)
+        attempt peers "${limit:-90}" "${PYTHON:-python3}" -B "$here/peers.py" \
+            --rust "$here/peers-rust" --output "${OUT:-.}/peers.json" "${arguments[@]}"
         ;;
     sanitizer)
         # Calls that fail on purpose are not memory errors. A bare "fault" would match "default".

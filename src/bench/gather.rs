@@ -102,9 +102,21 @@ fn methods(cx: &Context) -> Result<()> {
 fn tuning(cx: &Context) -> Result<()> {
     let rounds = cx.number("rounds")?.div_ceil(2);
     let mut choices = vec![(None, None, None)];
-    choices.extend(cx.numbers("blocks")?.into_iter().map(|n| (Some(n), None, None)));
-    choices.extend(cx.numbers("threads")?.into_iter().map(|n| (None, Some(n), None)));
-    choices.extend(cx.numbers("per_launch")?.into_iter().map(|n| (None, None, Some(n))));
+    choices.extend(
+        cx.numbers("blocks")?
+            .into_iter()
+            .map(|n| (Some(n), None, None)),
+    );
+    choices.extend(
+        cx.numbers("threads")?
+            .into_iter()
+            .map(|n| (None, Some(n), None)),
+    );
+    choices.extend(
+        cx.numbers("per_launch")?
+            .into_iter()
+            .map(|n| (None, None, Some(n))),
+    );
     for size in cx.numbers("tuning_sizes")? {
         let mut job = Job::new(cx, size, false)?;
         for direction in [Direction::Up, Direction::Down] {

@@ -189,7 +189,11 @@ impl<'a> Checked<'a> {
     /// [`fit`]: Self::fit
     pub fn require_disjoint(&self, side: Side) -> Result<()> {
         let overlap = self.sides[side as usize].overlap.get_or_init(|| {
-            if self.count == 0 || self.usage(side).ascending || self.marks_apart(side) || self.sorts_apart(side) {
+            if self.count == 0
+                || self.usage(side).ascending
+                || self.marks_apart(side)
+                || self.sorts_apart(side)
+            {
                 return None;
             }
             // Puts the buffers far apart on one line.
@@ -370,7 +374,8 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(7);
         let mut outcomes = [0; 2];
         for _ in 0..1500 {
-            let (grain, far, buffers) = (1 << rng.u32(0..3), rng.usize(0..1 << 20), rng.usize(1..4));
+            let (grain, far, buffers) =
+                (1 << rng.u32(0..3), rng.usize(0..1 << 20), rng.usize(1..4));
             let all = Vec::from_iter((0..rng.usize(4..7)).map(|_| {
                 let most = [2, 150][rng.usize(0..2)];
                 let offset = far + rng.usize(0..330);
