@@ -430,20 +430,21 @@ fn each_device_has_its_own_kernel_and_pins(rig: &Rig) -> Outcome {
 
 /// A kernel faults on memory that was unregistered under it.
 fn a_registration_that_is_ending_is_kept_from_the_kernel(rig: &Rig) -> Outcome {
-    let (gpu, sim, plan) = (rig.device(), simulator(rig), swap());
+    let (gpu, plan) = (rig.device(), swap());
     let (stream, shared) = (Stream::new(gpu)?, Arc::<[u8]>::from(EIGHT));
     let (device, registered) = (filled(&stream, &[0; 8])?, register(gpu, shared.clone())?);
+    let other = Stream::new(gpu)?;
     thread::scope(|threads| {
         stream.scope(|s| {
-            let _hold = sim.hold(&stream)?;
-            s.upload_pieces([&shared[..]], [&device], &plan)?;
-            // It waits for that upload, so the memory stays pinned meanwhile.
-            let ending = threads.spawn(|| drop(registered));
-            while plan.method(&stream, [&shared[..]])? == Method::Kernel {
-                thread::yield_now();
-            }
-            assert!(!ending.is_finished());
-            Ok(())
+            s.lend(&shared[..], |_| {
+                // It waits for this loan, so the memory stays pinned meanwhile.
+                let ending = threads.spawn(|| drop(registered));
+                while plan.method(&other, [&shared[..]])? == Method::Kernel {
+                    thread::yield_now();
+                }
+                assert!(!ending.is_finished());
+                other.scope(|s| s.upload_pieces([&shared[..]], [&device], &plan))
+            })?
         })
     })?;
     assert_eq!(read(&stream, &device)?, SWAPPED);
