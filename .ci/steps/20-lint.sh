@@ -3,6 +3,8 @@
 
 cargo fmt --all --check
 cargo fmt --check --manifest-path tests/downstream-sys/Cargo.toml
+cargo fmt --check --manifest-path .ci/public-api/Cargo.toml
+rustfmt --check --edition 2024 tests/downstream/main.rs
 
 # With a toolkit, so that the code that needs one is checked too.
 CUDA_PINNED_TOOLKIT=$(scripts/fetch-cuda.sh 13.0)

@@ -31,7 +31,8 @@ done
 
 for version in 12.9 13.0; do
     toolkit=$(scripts/fetch-cuda.sh "$version")
-    CUDA_PATH=$toolkit cargo run --manifest-path tests/downstream-sys/Cargo.toml --target-dir target
+    CUDA_PATH=$toolkit cargo run --manifest-path tests/downstream-sys/Cargo.toml --target-dir target \
+        --example downstream-sys
 done
 CUDA_PATH=$toolkit cargo clippy --manifest-path tests/downstream-sys/Cargo.toml --target-dir target \
-    -- -D warnings
+    --examples -- -D warnings

@@ -9,6 +9,8 @@ mod hold;
 mod kernel;
 pub mod texels;
 pub mod textures;
+// The allocator's unit tests replay it too, and a package can hold no file outside its folder.
+#[path = "../../cuda-pinned/src/pool/workload.rs"]
 pub mod trace;
 
 use std::sync::Arc;

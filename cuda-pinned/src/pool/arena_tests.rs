@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use cuda_pinned_rig::trace::{self, Step};
-
 use super::arena::{Arena, GRANULE, Need, SlabId, Span};
 use super::sizing::{self, DEFAULT_SLAB, Sizing};
+use super::workload::{self, Step};
 
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
@@ -147,7 +146,7 @@ fn a_mixed_trace_pins_little_more_than_is_live() {
     for seed in 1..=4 {
         let mut pool = Growing::new(100 * GIB);
         let (mut blocks, mut live, mut peak) = (Vec::new(), 0, 0);
-        for step in trace::mixed(seed, 50_000, 256 << 20) {
+        for step in workload::mixed(seed, 50_000, 256 << 20) {
             match step {
                 Step::Alloc(bytes) => {
                     blocks.push((pool.take(bytes as u64), bytes as u64));

@@ -18,6 +18,8 @@ mod resize;
 mod shared;
 mod sizing;
 mod waiting;
+#[cfg(all(test, not(loom)))]
+mod workload;
 
 use std::fmt;
 use std::sync::Arc;
