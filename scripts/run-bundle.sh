@@ -8,6 +8,7 @@
 # Each has a time limit, and a failed step does not stop the rest. If OUT names a folder, logs and
 # peers.json go there. dlpack needs pytest, NumPy, PyTorch and JAX in $PYTHON, or else in python3;
 # peers needs NumPy, PyTorch, safetensors and CuPy.
+# One more step, packaged, runs only when named, and needs `scripts/bundle.sh --packaged`.
 set -uo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 export CUDA_PINNED_REQUIRE_GPU=1
@@ -75,6 +76,16 @@ for request; do
             "$(command -v compute-sanitizer || echo "${CUDA_PATH:-/usr/local/cuda}/bin/compute-sanitizer")" \
             --error-exitcode 1 --target-processes all --report-api-errors no \
             "$here/suite" --skip sim:: --skip _fault --skip ::fault --skip stays_flat "${arguments[@]}"
+        ;;
+    packaged)
+        for program in from-packages from-git cuda-pinned; do
+            attempt "packaged-$program" "${limit:-60}" "$here/packaged/$program" --gpu "${arguments[@]}"
+        done
+        # Nothing can be loaded, so these pass only if libcudart was linked.
+        linked=(env CUDA_PINNED_LIBCUDART=/nonexistent "LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$here/packaged")
+        for program in cuda-pinned-linked cuda-pinned-static downstream-sys; do
+            attempt "packaged-$program" "${limit:-60}" "${linked[@]}" "$here/packaged/$program" --gpu "${arguments[@]}"
+        done
         ;;
     *)
         summary+=("$step: no such step")
