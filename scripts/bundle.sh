@@ -21,6 +21,7 @@ rm -rf bundle
 mkdir -p bundle/examples bundle/dlpack
 while IFS= read -r executable; do
     case $executable in
+    */peers-rust) copy=bundle/peers-rust ;;
     */examples/*) copy=bundle/examples/${executable##*/} ;;
     */deps/suite-*) copy=bundle/suite ;;
     *) copy=bundle/${executable##*/} ;;

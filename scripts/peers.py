@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Measures cuda-pinned, cudarc, PyTorch and CuPy on the same work, and writes one JSON file.
 
-    cargo build --release --package cuda-pinned-peers
-    scripts/peers.py --rust target/release/peers-rust --output peers.json
+    cargo build --release --package cuda-pinned-peers --examples
+    scripts/peers.py --rust target/release/examples/peers-rust --output peers.json
     scripts/chart.py peers.json peers.svg
 
 Each library runs in processes of its own, one timed process at a time, and tries each sensible way
@@ -162,7 +162,7 @@ def main() -> int:
     if not 16 <= options.mib <= 1024:
         parser.error("--mib must be from 16 to 1024")
     if not os.access(options.rust, os.X_OK):
-        parser.error(f"{options.rust} is not a program; build the package cuda-pinned-peers")
+        parser.error(f"{options.rust} is not a program; build the example peers-rust")
     if options.sim:
         options.libraries = LIBRARIES[:1]
 

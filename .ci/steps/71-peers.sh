@@ -5,7 +5,7 @@ venv=$PWD/target/python
 [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
 "$venv/bin/pip" install --quiet --disable-pip-version-check 'numpy>=2.3,<3'
 
-cargo build --locked --package cuda-pinned-peers
+cargo build --locked --package cuda-pinned-peers --examples
 "$venv/bin/python" -B scripts/peers.py --sim --mib 16 --seconds 600 --output target/peers.json \
-    --rust "${CARGO_TARGET_DIR:-$PWD/target}/debug/peers-rust"
+    --rust "${CARGO_TARGET_DIR:-$PWD/target}/debug/examples/peers-rust"
 "$venv/bin/python" -B scripts/chart.py target/peers.json target/peers.svg
