@@ -10,6 +10,7 @@ use cuda_pinned::sim::{Failure, Sim};
 use cuda_pinned::{DeviceBuf, ErrorKind, PinnedBuf, Pool, PoolFuture, Result, Stream};
 use cuda_pinned_rig::Rig;
 
+use crate::fixture::{OnDrop, unwind};
 use crate::harness::Outcome;
 use crate::pool::{PAGE, kind, limited};
 
@@ -25,6 +26,8 @@ cases![
     both(a_dropped_transfer_that_finishes_wakes_a_waiter),
     both(a_dropped_region_lets_a_larger_waiter_in),
     both(a_waker_may_use_the_pool),
+    both(a_task_that_is_not_polled_holds_up_nobody),
+    both(a_panic_whose_payload_panics_loses_no_other_wake_up),
     both(many_threads_share_a_small_pool),
     sim(a_stalled_release_blocks_no_task_or_deadline)
         .machine(|| Sim::builder().stalling_releases(true)),
@@ -230,6 +233,32 @@ fn a_waker_may_use_the_pool(rig: &Rig) -> Outcome {
     assert!(task.poll().is_pending());
     drop(held);
     task.finish()?;
+    Ok(())
+}
+
+fn a_task_that_is_not_polled_holds_up_nobody(rig: &Rig) -> Outcome {
+    let pool = Pool::builder(rig.device())
+        .limit(4 * PAGE)
+        .slab_size(2 * PAGE)
+        .build()?;
+    let held = pool.alloc::<u8>(2 * PAGE)?;
+    let _set_aside = Task::waiting(&pool, 3 * PAGE);
+    let last = Task::waiting(&pool, PAGE);
+    drop(held);
+    assert_eq!(last.finish()?.len(), PAGE);
+    Ok(())
+}
+
+fn a_panic_whose_payload_panics_loses_no_other_wake_up(rig: &Rig) -> Outcome {
+    let pool = limited(rig, 2 * PAGE)?;
+    let held = pool.alloc::<u8>(2 * PAGE)?;
+    let mut first = Task::new(&pool, PAGE, || {
+        std::panic::resume_unwind(Box::new(OnDrop::new(unwind)));
+    });
+    assert!(first.poll().is_pending());
+    let second = Task::waiting(&pool, PAGE);
+    drop(held);
+    assert!(!second.sleeps());
     Ok(())
 }
 

@@ -90,7 +90,7 @@ impl PoolBuilder {
             aligns_slabs: self.options.uses_own_pages(&self.device),
         };
         let shared = Shared::new(self.device, self.options, sizing, self.thread_cache as u64);
-        Ok(Pool(Arc::new(Handle(Arc::new(shared)))))
+        Ok(Pool(Arc::new(Handle(shared))))
     }
 }
 

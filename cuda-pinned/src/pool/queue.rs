@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::task::Waker;
 
 use super::arena::{Need, Span};
+use super::waiting::Pinning;
 use crate::error::Result;
 
 pub(super) type Ticket = u64;
@@ -13,7 +14,7 @@ pub(super) type Ticket = u64;
 #[derive(Default)]
 pub(super) struct Queue {
     next: Ticket,
-    waiting: BTreeMap<Ticket, (Need, Option<Waker>)>,
+    waiting: BTreeMap<Ticket, (Need, Option<Waker>, Pinning)>,
     /// What requests have been given, and have not yet collected.
     answers: BTreeMap<Ticket, Result<Span>>,
 }
@@ -24,7 +25,7 @@ impl Queue {
     }
 
     pub fn head(&self) -> Option<(Ticket, Need)> {
-        let (&ticket, &(need, _)) = self.waiting.first_key_value()?;
+        let (&ticket, &(need, ..)) = self.waiting.first_key_value()?;
         Some((ticket, need))
     }
 
@@ -32,9 +33,17 @@ impl Queue {
         self.head().is_some_and(|(head, _)| head == ticket)
     }
 
-    pub fn join(&mut self, need: Need) -> Ticket {
+    /// Whether it is a task that has been polled, and has not been woken since.
+    pub fn is_sleeping_task(&self, ticket: Ticket) -> bool {
+        matches!(
+            self.waiting.get(&ticket),
+            Some((_, Some(_), Pinning::Elsewhere))
+        )
+    }
+
+    pub fn join(&mut self, need: Need, pinning: Pinning) -> Ticket {
         self.next += 1;
-        self.waiting.insert(self.next, (need, None));
+        self.waiting.insert(self.next, (need, None, pinning));
         self.next
     }
 
@@ -42,7 +51,7 @@ impl Queue {
     #[must_use]
     pub fn swap_waker(&mut self, ticket: Ticket, waker: Option<Waker>) -> Option<Waker> {
         match self.waiting.get_mut(&ticket) {
-            Some((_, slot)) => std::mem::replace(slot, waker),
+            Some((_, slot, _)) => std::mem::replace(slot, waker),
             None => waker,
         }
     }

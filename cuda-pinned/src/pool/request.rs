@@ -98,7 +98,7 @@ impl<'a, T> PoolRequest<'a, T> {
         };
         let deadline = Instant::now().checked_add(timeout);
         let span = (self.pool.take(need, false).transpose())
-            .or_else(|| Place::join(self.pool, need).block_until(deadline))
+            .or_else(|| Place::join(self.pool, need, Pinning::Here).block_until(deadline))
             .unwrap_or_else(|| Err(self.pool.refuse(ErrorKind::TimedOut, need)))?;
         Ok(self.room(span))
     }
@@ -159,11 +159,11 @@ impl<T> Future for PoolFuture<'_, T> {
                 Start::Served(room) => return Poll::Ready(Ok(room)),
                 Start::Missing(need) => match request.pool.take(need, false)? {
                     Some(span) => return Poll::Ready(Ok(request.room(span))),
-                    None => place.insert(Place::join(request.pool, need)),
+                    None => place.insert(Place::join(request.pool, need, Pinning::Elsewhere)),
                 },
             },
         };
-        let answer = ready!(queued.poll(context.waker(), Pinning::Elsewhere));
+        let answer = ready!(queued.poll(context.waker()));
         *place = None;
         Poll::Ready(answer.map(|span| request.room(span)))
     }

@@ -4,9 +4,8 @@
 //! [`Shared::settle`], which passes that room on to the queue.
 #![forbid(unsafe_code)]
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
 use std::task::Waker;
 
 use super::PoolStats;
@@ -17,10 +16,11 @@ use super::sizing::Sizing;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{AllocOptions, Allocation, PoolId};
-use crate::sync::{AtomicBool, Condvar, Mutex, MutexGuard, lock, unpoisoned};
+use crate::sync::{AtomicBool, Condvar, Mutex, MutexGuard, contain, lock, unpoisoned};
 use crate::transfer::reclaim_for_pool;
 
 pub(super) struct Shared {
+    pub this: Weak<Self>,
     pub device: Device,
     pub options: AllocOptions,
     pub sizing: Sizing,
@@ -80,7 +80,12 @@ impl State {
 }
 
 impl Shared {
-    pub fn new(device: Device, options: AllocOptions, sizing: Sizing, cache_bytes: u64) -> Self {
+    pub fn new(
+        device: Device,
+        options: AllocOptions,
+        sizing: Sizing,
+        cache_bytes: u64,
+    ) -> Arc<Self> {
         let state = State {
             arena: Arena::new(),
             caches: Vec::new(),
@@ -92,7 +97,8 @@ impl Shared {
             closed: false,
             tally: PoolStats::default(),
         };
-        Self {
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
             device,
             options,
             sizing,
@@ -100,7 +106,7 @@ impl Shared {
             bypass: AtomicBool::new(false),
             state: Apart(Mutex::new(state)),
             resized: Condvar::new(),
-        }
+        })
     }
 
     pub fn id(&self) -> PoolId {
@@ -203,7 +209,12 @@ impl Shared {
             // Also when idle slabs can make way: latecomers would put them to use first.
             state.starved |= self.shortfall(&state, need) > 0;
             if self.prospect(&state, need) == Prospect::Grow {
-                wakers.extend(state.queue.swap_waker(ticket, None));
+                // A task may not be polled again until a request behind it has been served.
+                if state.queue.is_sleeping_task(ticket) && self.grow_elsewhere(ticket, need) {
+                    state.resizing = true;
+                } else {
+                    wakers.extend(state.queue.swap_waker(ticket, None));
+                }
             }
             break;
         }
@@ -213,7 +224,7 @@ impl Shared {
         let slabs = state.arena.remove_idle(unwanted);
         drop(state);
         for waker in wakers {
-            _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
+            contain(|| waker.wake());
         }
         drop(slabs);
     }

@@ -24,21 +24,32 @@ pub(super) struct Place<'a> {
     pool: &'a Arc<Shared>,
     ticket: Ticket,
     need: Need,
+    pinning: Pinning,
 }
 
 impl<'a> Place<'a> {
-    pub fn join(pool: &'a Arc<Shared>, need: Need) -> Self {
+    pub fn join(pool: &'a Arc<Shared>, need: Need, pinning: Pinning) -> Self {
         let mut state = pool.lock();
-        let ticket = state.queue.join(need);
+        let ticket = state.queue.join(need, pinning);
         if state.queue.len() == 1 {
             pool.drain_caches(&mut state);
         }
         pool.settle(state);
-        Self { pool, ticket, need }
+        Self {
+            pool,
+            ticket,
+            need,
+            pinning,
+        }
     }
 
-    pub fn poll(&self, waker: &Waker, pinning: Pinning) -> Poll<Result<Span>> {
-        let Self { pool, ticket, need } = *self;
+    pub fn poll(&self, waker: &Waker) -> Poll<Result<Span>> {
+        let Self {
+            pool,
+            ticket,
+            need,
+            pinning,
+        } = *self;
         loop {
             let waker = waker.clone();
             let mut state = pool.lock();
@@ -48,7 +59,8 @@ impl<'a> Place<'a> {
                 state.queue.is_head(ticket) && pool.prospect(&state, need) == Prospect::Grow;
             state.resizing |= grows;
             drop(state);
-            let pinned_here = grows && !(pinning == Pinning::Elsewhere && self.grow_elsewhere());
+            let pinned_here =
+                grows && !(pinning == Pinning::Elsewhere && pool.grow_elsewhere(ticket, need));
             if pinned_here {
                 pool.grow_for(ticket, need);
             }
@@ -60,22 +72,12 @@ impl<'a> Place<'a> {
         }
     }
 
-    fn grow_elsewhere(&self) -> bool {
-        let (pool, ticket, need) = (Arc::clone(self.pool), self.ticket, self.need);
-        let runtime = self.pool.device.runtime();
-        runtime.before_os_call("pthread_create").is_ok()
-            && thread::Builder::new()
-                .name("cuda-pinned-grow".into())
-                .spawn(move || unless_exiting(move || pool.grow_for(ticket, need)))
-                .is_ok()
-    }
-
     /// `None` if the deadline comes first.
     pub fn block_until(self, deadline: Option<Instant>) -> Option<Result<Span>> {
         let signal = Arc::new(Signal::default());
         let waker = Waker::from(Arc::clone(&signal));
         loop {
-            if let Poll::Ready(answer) = self.poll(&waker, Pinning::Here) {
+            if let Poll::Ready(answer) = self.poll(&waker) {
                 return Some(answer);
             }
             if !signal.wait(deadline) {
@@ -101,6 +103,17 @@ impl Drop for Place<'_> {
 }
 
 impl Shared {
+    /// Starts a thread for [`grow_for`](Self::grow_for), if the system allows one.
+    pub fn grow_elsewhere(&self, ticket: Ticket, need: Need) -> bool {
+        let pool = self.this.upgrade().expect("the caller has the pool");
+        let runtime = self.device.runtime();
+        runtime.before_os_call("pthread_create").is_ok()
+            && thread::Builder::new()
+                .name("cuda-pinned-grow".into())
+                .spawn(move || unless_exiting(move || pool.grow_for(ticket, need)))
+                .is_ok()
+    }
+
     /// Pins a slab for the head of the queue, which has set `resizing` and may since have left.
     fn grow_for(&self, ticket: Ticket, need: Need) {
         let (mut state, grown) = self.grow(self.lock(), need);
