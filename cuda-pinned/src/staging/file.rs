@@ -73,6 +73,19 @@ unsafe fn read_once(file: &File, offset: u64, to: *mut u8, room: usize) -> io::R
     std::os::windows::fs::FileExt::seek_read(file, buffer, offset)
 }
 
+/// Whether `file` was opened to append, so that `pwrite` may ignore its offset.
+#[cfg(unix)]
+pub(super) fn appends(file: &File) -> bool {
+    // SAFETY: `F_GETFL` takes no argument, and changes nothing.
+    let flags = unsafe { libc::fcntl(std::os::fd::AsRawFd::as_raw_fd(file), libc::F_GETFL) };
+    flags != -1 && flags & libc::O_APPEND != 0
+}
+
+#[cfg(not(unix))]
+pub(super) fn appends(_file: &File) -> bool {
+    false
+}
+
 pub(super) fn write_at(
     runtime: &dyn Runtime,
     (file, offset): (&File, u64),

@@ -10,7 +10,7 @@ use bytemuck::Pod;
 
 use super::Stager;
 use super::download::{self, Sink};
-use super::file::reopen_direct;
+use super::file::{appends, reopen_direct};
 use super::pipeline::{Piece, Watcher};
 use super::upload::{self, Source};
 use crate::error::{Error, ErrorKind, Result};
@@ -282,7 +282,7 @@ impl<'a> DownloadJob<'a> {
     }
 
     /// Adds the bytes of `source`, to be written to `file` at `offset`. On Unix the file's cursor
-    /// stays where it is.
+    /// stays where it is, and a file that was opened to append is refused.
     pub fn file<T: Pod>(
         &mut self,
         source: impl DeviceSource<T> + 'a,
@@ -290,6 +290,11 @@ impl<'a> DownloadJob<'a> {
         offset: u64,
     ) -> &mut Self {
         self.list.add(Sink::File(file, offset), source, |len| {
+            if appends(file) {
+                let message = "a file that was opened to append cannot be written at an offset; \
+                               use `writer`, or open it to write";
+                return Err(Error::new(ErrorKind::InvalidArgument, message));
+            }
             require_in_a_file::<T>(offset, len)
         });
         self
