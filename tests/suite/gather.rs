@@ -28,7 +28,7 @@ cases![
     sim(a_kernel_that_does_not_load_is_done_without),
     sim(an_old_driver_gets_a_loop).machine(|| Sim::builder().batch_copy(false)),
     sim(each_device_has_its_own_kernel_and_pins).machine(|| Sim::builder().devices(2)),
-    sim(a_registration_that_is_ending_is_kept_from_the_kernel),
+    sim(a_registration_that_is_ending_waits_for_the_kernel),
 ];
 
 const METHODS: [Method; 3] = [Method::Kernel, Method::Batch, Method::Loop];
@@ -429,22 +429,24 @@ fn each_device_has_its_own_kernel_and_pins(rig: &Rig) -> Outcome {
 }
 
 /// A kernel faults on memory that was unregistered under it.
-fn a_registration_that_is_ending_is_kept_from_the_kernel(rig: &Rig) -> Outcome {
-    let (gpu, plan) = (rig.device(), swap());
+fn a_registration_that_is_ending_waits_for_the_kernel(rig: &Rig) -> Outcome {
+    let (gpu, sim, plan) = (rig.device(), simulator(rig), swap());
     let (stream, shared) = (Stream::new(gpu)?, Arc::<[u8]>::from(EIGHT));
     let (device, registered) = (filled(&stream, &[0; 8])?, register(gpu, shared.clone())?);
-    let other = Stream::new(gpu)?;
     thread::scope(|threads| {
         stream.scope(|s| {
-            s.lend(&shared[..], |_| {
-                // It waits for this loan, so the memory stays pinned meanwhile.
-                let ending = threads.spawn(|| drop(registered));
-                while plan.method(&other, [&shared[..]])? == Method::Kernel {
-                    thread::yield_now();
-                }
-                assert!(!ending.is_finished());
-                other.scope(|s| s.upload_pieces([&shared[..]], [&device], &plan))
-            })?
+            let first = sim.hold(&stream)?;
+            s.upload_pieces([&shared[..]], [&device], &plan)?;
+            // It waits for that upload, so the memory stays pinned meanwhile.
+            let ending = threads.spawn(|| drop(registered));
+            thread::sleep(crate::fixture::MOMENT);
+            let _second = sim.hold(&stream)?;
+            s.upload_pieces([&shared[..]], [&device], &plan)?;
+            assert_eq!(sim.calls("cuLaunchKernel"), 2);
+            first.release();
+            thread::sleep(crate::fixture::MOMENT);
+            assert!(!ending.is_finished());
+            Ok(())
         })
     })?;
     assert_eq!(read(&stream, &device)?, SWAPPED);

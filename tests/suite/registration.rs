@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use cuda_pinned::gather::Piece;
 use cuda_pinned::sim::Sim;
 use cuda_pinned::{
-    CudaError, DeviceBuf, ErrorKind, RegisterFlags, Stream, query, register, register_with,
+    CudaError, DeviceBuf, ErrorKind, RegisterFlags, Stager, Stream, query, register, register_with,
     with_registered, with_registered_mut,
 };
 use cuda_pinned_rig::Rig;
@@ -29,6 +30,10 @@ cases![
     both(a_writable_pin_works_in_a_page_pinned_read_only_after),
     both(a_shared_pin_waits_for_copies_from_a_clone),
     sim(a_shared_pin_waits_for_a_copy_that_starts_while_it_waits),
+    sim(a_shared_pin_waits_for_a_copy_that_began_before_it),
+    sim(a_shared_pin_waits_for_a_small_staged_upload_that_began_before_it),
+    sim(a_borrower_may_wait_for_a_copy_while_the_pin_waits_for_the_borrower),
+    both(copies_from_a_clone_survive_pins_that_come_and_go),
     sim(a_failed_copy_may_drop_the_registration_that_it_read),
 ];
 
@@ -205,6 +210,89 @@ fn a_shared_pin_waits_for_a_copy_that_starts_while_it_waits(rig: &Rig) -> Outcom
         })
     })?;
     Ok(())
+}
+
+/// Such a copy may have reached the driver just after the pin did, so the pin must wait for it.
+fn a_shared_pin_waits_for_a_copy_that_began_before_it(rig: &Rig) -> Outcome {
+    let (stream, _host, dev) = setup(rig)?;
+    let shared = Arc::<[u32]>::from(values());
+    let hold = rig.hold_at_most(&stream, MOMENT)?;
+    stream.scope(|s| {
+        s.upload(&shared, &dev)?;
+        register(rig.device(), shared.clone())?.unregister()?;
+        assert!(hold.timed_out());
+        Ok(())
+    })?;
+    Ok(())
+}
+
+fn a_shared_pin_waits_for_a_small_staged_upload_that_began_before_it(rig: &Rig) -> Outcome {
+    let (gpu, shared) = (rig.device(), vec![1u8; 8 << 10]);
+    let stager = Stager::builder(gpu).pinned_bytes(1 << 20).build()?;
+    let (stream, dev) = (Stream::new(gpu)?, DeviceBuf::zeroed(gpu, shared.len())?);
+    let hold = rig.hold_at_most(&stream, MOMENT)?;
+    stager.upload(&stream, &shared, &dev)?;
+    with_registered(gpu, &shared, RegisterFlags::default(), |_| ())?;
+    assert!(hold.timed_out());
+    Ok(())
+}
+
+fn a_borrower_may_wait_for_a_copy_while_the_pin_waits_for_the_borrower(rig: &Rig) -> Outcome {
+    let (sim, (stream, _host, dev)) = (crate::fixture::sim(rig), setup(rig)?);
+    let shared = Arc::<[u32]>::from(values());
+    let pinned = register(rig.device(), shared.clone())?;
+    std::thread::scope(|threads| {
+        stream.scope(|s| {
+            s.lend(&shared[..], |_| {
+                threads.spawn(|| pinned.unregister().unwrap());
+                std::thread::sleep(MOMENT);
+                let copy = threads.spawn(|| stream.scope(|s| s.upload(&shared, &dev)));
+                copy.join().unwrap().unwrap();
+                assert_eq!(sim.calls("cudaHostUnregister"), 0);
+            })
+        })
+    })?;
+    assert_eq!(read(&stream, &dev)?, values());
+    Ok(())
+}
+
+fn copies_from_a_clone_survive_pins_that_come_and_go(rig: &Rig) -> Outcome {
+    let (gpu, shared) = (
+        rig.device(),
+        cuda_pinned_rig::data::random::<u8>(8 << 10, 3),
+    );
+    let stager = Stager::builder(gpu).pinned_bytes(1 << 20).build()?;
+    let (half, done) = (shared.len() / 2, Flag::default());
+    let halves = [
+        Piece::new(half),
+        Piece::new(half).host(0, half).device(0, half),
+    ];
+    let copy = |way| -> cuda_pinned::Result<()> {
+        let (stream, dev) = (Stream::new(gpu)?, DeviceBuf::zeroed(gpu, shared.len())?);
+        while !done.is_raised() {
+            match way {
+                0 => stream.scope(|s| s.upload(&shared, &dev)),
+                1 => stream.scope(|s| s.upload_pieces([&shared], [&dev], halves)),
+                _ => stager.upload(&stream, &shared, &dev),
+            }?;
+            assert!(read(&stream, &dev)? == shared);
+        }
+        Ok(())
+    };
+    std::thread::scope(|threads| {
+        let copiers = [0, 1, 2].map(|way| threads.spawn(move || copy(way)));
+        let pin = |_| {
+            with_registered(gpu, &shared, Default::default(), |_| {
+                std::thread::yield_now()
+            })
+        };
+        let pinned = (0..200).try_for_each(pin);
+        done.raise();
+        copiers
+            .into_iter()
+            .try_for_each(|copier| copier.join().unwrap())?;
+        Ok(pinned?)
+    })
 }
 
 fn a_failed_copy_may_drop_the_registration_that_it_read(rig: &Rig) -> Outcome {

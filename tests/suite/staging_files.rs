@@ -5,9 +5,10 @@ use std::io::{self, Read, Seek, Write};
 use std::ops::ControlFlow;
 
 use cuda_pinned::sim::Failure;
-use cuda_pinned::{DeviceBuf, ErrorKind};
+use cuda_pinned::{DeviceBuf, ErrorKind, Progress, Stream};
 use cuda_pinned_rig::{Rig, data};
 
+use crate::fixture::sim;
 use crate::harness::Outcome;
 use crate::staging::{read_back, round_trip, small};
 
@@ -21,6 +22,8 @@ cases![
     both(a_reader_never_sees_what_a_slice_left_in_the_ring),
     both(device_memory_is_written_to_files_and_writers_in_order),
     both(a_full_writer_says_how_far_it_got),
+    sim(a_progress_function_may_use_the_stager),
+    sim(a_file_that_appends_is_not_written_at_an_offset),
     sim(a_full_disk_says_how_far_it_got),
 ];
 
@@ -282,6 +285,56 @@ fn a_full_writer_says_how_far_it_got(rig: &Rig) -> Outcome {
     );
     data::compare(&room, &contents[..MIB + 55])?;
     round_trip(&stager, &stream, 2 * MIB, 10)
+}
+
+fn a_progress_function_may_use_the_stager(rig: &Rig) -> Outcome {
+    let ((stager, stream), other) = (small(rig)?, Stream::new(rig.device())?);
+    let (dev, mut all) = (
+        DeviceBuf::<u8>::zeroed(rig.device(), 4 * MIB)?,
+        vec![1; 4 * MIB],
+    );
+    let (mut hold, mut last, mut stalls) = (Some(sim(rig).hold(&stream)?), None, 0);
+    let mut saved = Vec::new();
+    let watch = |progress: Progress| {
+        if last.replace(progress.done) == Some(progress.done) {
+            stalls += 1;
+            match stalls {
+                // The stream moves and then stops, so that the job takes all the slots that it may.
+                1 => hold = Some(sim(rig).hold(&stream).unwrap()),
+                5 => {
+                    stager
+                        .downloads(&other)
+                        .writer(&dev, &mut saved)
+                        .run()
+                        .unwrap();
+                    hold = None;
+                }
+                _ => {}
+            }
+        }
+        ControlFlow::Continue(())
+    };
+    stager
+        .downloads(&stream)
+        .slice(&dev, &mut all)
+        .on_progress(watch)
+        .run()?;
+    assert!(hold.is_none() && all == saved);
+    Ok(())
+}
+
+fn a_file_that_appends_is_not_written_at_an_offset(rig: &Rig) -> Outcome {
+    let ((stager, stream), dev) = (small(rig)?, DeviceBuf::<u8>::zeroed(rig.device(), 8)?);
+    let path = tempfile::NamedTempFile::new()?;
+    let file = File::options().append(true).open(&path)?;
+    let written = stager.downloads(&stream).file(&dev, &file, 100).run();
+    if cfg!(unix) {
+        assert_eq!(written.unwrap_err().kind(), ErrorKind::InvalidArgument);
+        assert_eq!(file.metadata()?.len(), 0);
+    }
+    stager.downloads(&stream).writer(&dev, &file).run()?;
+    assert!(file.metadata()?.len() >= 8);
+    Ok(())
 }
 
 fn a_full_disk_says_how_far_it_got(rig: &Rig) -> Outcome {

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock};
 
+use super::leases::Leases;
 use super::registry::Registry;
 use super::{Device, Extensions, Handle, State};
 use crate::error::{CudaError, Error, ErrorKind, Result};
@@ -17,6 +18,7 @@ pub(crate) struct Driver {
     generation: Generation,
     devices: Mutex<BTreeMap<usize, Arc<State>>>,
     pub registry: Registry,
+    pub leases: Leases,
     pub extensions: Extensions,
 }
 
@@ -35,6 +37,7 @@ impl Driver {
             generation: Generation::current(),
             devices: Mutex::default(),
             registry: Registry::default(),
+            leases: Leases::default(),
             extensions: Extensions::default(),
         })
     }

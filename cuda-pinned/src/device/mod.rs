@@ -4,6 +4,7 @@ mod context;
 mod driver;
 mod extensions;
 mod info;
+mod leases;
 mod registry;
 
 use std::fmt;
@@ -14,7 +15,8 @@ pub(crate) use context::Cuda;
 pub(crate) use driver::Driver;
 pub(crate) use extensions::Extensions;
 pub use info::{DeviceInfo, HostInfo};
-pub(crate) use registry::{Lease, Reader, Region};
+pub(crate) use leases::{Lease, Reader};
+pub(crate) use registry::Region;
 
 use crate::error::{CudaError, Error, ErrorKind, Result};
 use crate::os;

@@ -54,7 +54,7 @@ impl Hosts {
             let start = address + skipped;
             let pin = match recent.iter().find(|pin| pin.holds(start, bytes)) {
                 Some(&pin) => pin,
-                None => match lasting_pin(submission, start, direction)? {
+                None => match submission.pin_at(start, direction)? {
                     Some(pin) if pin.holds(start, bytes) => {
                         recent.truncate(REMEMBERED - 1);
                         recent.insert(0, pin);
@@ -70,23 +70,6 @@ impl Hosts {
         }
         Ok(Some(mapped))
     }
-}
-
-/// The pin that holds `address`, unless it could go before the work has ended.
-fn lasting_pin(
-    submission: &mut Submission<'_>,
-    address: usize,
-    direction: Direction,
-) -> Result<Option<Pinned>> {
-    let registry = &submission.device().driver().registry;
-    let (found, gap) = registry.watch_gaps(|| -> Result<_> {
-        let region = submission.host(address, direction)?;
-        let pin = submission.cuda()?.pin_at(address, region.as_deref())?;
-        Ok((pin, region.is_some()))
-    });
-    let (pin, listed) = found?;
-    // A destination is not shared, so no gap concerns it.
-    Ok(pin.filter(|_| listed || !gap || direction == Direction::Down))
 }
 
 impl Job<'_> {

@@ -1,6 +1,6 @@
 //! One pin: a range that the driver knows, and that the registry lists for as long.
 
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use super::{AllocFlags, RegisterFlags};
@@ -31,7 +31,6 @@ impl Pin {
         let read_only = shared || flags.contains(RegisterFlags::READ_ONLY);
         let began = Instant::now();
         let cuda = device.enter()?;
-        let gap = shared.then(|| device.driver().registry.gap());
         let mut register = |as_read_only| {
             flags.set(RegisterFlags::READ_ONLY, as_read_only);
             // SAFETY: the caller keeps the range mapped.
@@ -52,7 +51,7 @@ impl Pin {
         }?;
         let region = Region {
             read_only,
-            readers: shared.then(Mutex::default),
+            shared,
             ..region(
                 device,
                 start,
@@ -61,7 +60,7 @@ impl Pin {
             )
         };
         let pin = Self::list(device, region, false);
-        drop((gap, cuda));
+        drop(cuda);
         Ok(pin.announced(began))
     }
 
@@ -121,16 +120,18 @@ impl Pin {
         self.device
             .refuse_if_forked()
             .map_err(|error| error.with_bytes(self.bytes()))?;
-        // The long wait comes while it is listed, so that work enqueued meanwhile is seen too.
-        self.region.wait_for_known_readers()?;
+        let (start, bytes, driver) = (self.start(), self.bytes(), self.device.driver());
+        let vacate = || driver.leases.vacate(start..start + bytes);
+        let vacated = self
+            .region
+            .shared
+            .then(vacate)
+            .transpose()
+            .map_err(|error| error.with_bytes(bytes))?;
         // Unlisted first: once it is released, another thread may pin the same address.
-        let registry = &self.device.driver().registry;
-        let gap = self.region.readers.is_some().then(|| registry.gap());
-        registry.remove(&self.region);
-        let (start, bytes) = (self.start(), self.bytes());
+        driver.registry.remove(&self.region);
         let began = Instant::now();
-        let released = self.region.wait_for_readers().and_then(|()| {
-            let cuda = self.device.enter()?;
+        let released = self.device.enter().and_then(|cuda| {
             if self.driver_allocated {
                 // SAFETY: `allocate` made it, and the caller says that nothing uses it.
                 return cuda.call_for("cudaFreeHost", bytes, |rt| unsafe { rt.host_free(start) });
@@ -144,12 +145,12 @@ impl Pin {
             // A reset of the context has done it already.
             Err(error) if error.cuda() == Some(CudaError::HostMemoryNotRegistered) => {}
             Err(error) => {
-                registry.insert(&self.region);
+                driver.registry.insert(&self.region);
                 return Err(error);
             }
             Ok(()) => {}
         }
-        drop(gap);
+        drop(vacated);
         event!(
             DEBUG,
             &self.device,
@@ -177,7 +178,6 @@ fn region(device: &Device, start: usize, bytes: usize, portable: bool) -> Region
         portable,
         read_only: false,
         device_address: OnceLock::new(),
-        readers: None,
-        lessees: Mutex::default(),
+        shared: false,
     }
 }

@@ -47,8 +47,10 @@ pub(super) struct Pipeline<'p, 'a> {
     pub grain: usize,
     /// An event on the stream, once there was reason to ask whether it is busy.
     gate: Option<Event>,
-    /// The latest copy that uses the caller's own memory.
-    borrowed: Event,
+    /// The copies that use the caller's own memory.
+    borrowed: InFlight,
+    /// Whether it has a watcher, a reader or a writer, any of which may use the stager in turn.
+    calls_back: bool,
     watcher: Option<&'p mut Watcher<'a>>,
     heard: (u64, Option<Instant>),
     backoff: Backoff,
@@ -79,6 +81,7 @@ pub(super) fn run<'a>(
     };
     let (total, staged) = (size(|_| true), size(|shape| shape != Shape::Direct));
     let shared = size(|shape| matches!(shape, Shape::Packed | Shape::Blocks(_)));
+    let calls_back = watcher.is_some() || size(|shape| shape == Shape::Alone) > 0;
     let (tuning, runtime) = (stager.tuning(), stager.device().runtime());
     let threads = match direction {
         Direction::Up => stager.threads(),
@@ -118,7 +121,8 @@ pub(super) fn run<'a>(
             chunk_bytes,
             grain,
             gate: None,
-            borrowed: Event::NONE,
+            borrowed: InFlight::default(),
+            calls_back,
             watcher,
             heard: (0, None),
             backoff: Backoff::new(),
@@ -139,8 +143,10 @@ pub(super) fn run<'a>(
 impl<'a> Pipeline<'_, 'a> {
     /// The most slots that this job may hold now.
     pub fn depth(&self) -> usize {
-        let share = self.stager.slots().count() / self.stager.jobs().load(Ordering::Relaxed);
-        share.min(self.stager.tuning().depth).max(2)
+        let count = self.stager.slots().count();
+        let share = count / self.stager.jobs().load(Ordering::Relaxed);
+        let most = if self.calls_back { count - 2 } else { count };
+        share.min(most).min(self.stager.tuning().depth).max(2)
     }
 
     /// The next chunk and its slot, which a pinned piece goes without. `None` if there is no
@@ -173,7 +179,8 @@ impl<'a> Pipeline<'_, 'a> {
             }
             return Ok(slot);
         }
-        slots.take(0)
+        // The last slot is for jobs that are sure to give it back.
+        slots.take(usize::from(self.calls_back))
     }
 
     /// Enqueues the copies of a chunk that lies in `slot`.
@@ -220,16 +227,14 @@ impl<'a> Pipeline<'_, 'a> {
             // SAFETY: the caller vouches for both ranges, and `return_borrows` waits for the copy.
             unsafe { submission.copy(self.direction, host, device, segment.bytes) }
         });
-        self.borrowed = submission
-            .finish(enqueued)
-            .map_err(Stopped::or_abort)?
-            .event;
-        Ok(self.borrowed.clone())
+        let work = submission.finish(enqueued).map_err(Stopped::or_abort)?;
+        self.borrowed.follow(work);
+        Ok(self.borrowed.event.clone())
     }
 
     fn return_borrows(&mut self) -> Result<()> {
-        self.stream
-            .wait_or_abort(&std::mem::replace(&mut self.borrowed, Event::NONE))
+        let borrowed = std::mem::take(&mut self.borrowed);
+        self.stream.wait_or_abort(&borrowed.event)
     }
 
     /// Has the workers copy a range.

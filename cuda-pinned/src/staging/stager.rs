@@ -114,7 +114,11 @@ impl Stager {
                 };
                 Some(stack.as_ptr().expose_provenance())
             } else {
-                (submission.cuda()?.locate(address)? == Location::Pageable).then_some(address)
+                // Another thread may yet pin a shared source. That pin then keeps the bytes as
+                // they are, and waits for this copy.
+                let ours = submission.host(address, Direction::Up)?.is_some();
+                (!ours && submission.cuda()?.locate(address)? == Location::Pageable)
+                    .then_some(address)
             };
             if let Some(pageable) = pageable {
                 // SAFETY: the device memory is bound and as long. The driver is done with memory

@@ -6,8 +6,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Mutex;
 use std::{fmt, ptr};
 
-use super::submission::{InFlight, Kept, Stopped};
-use super::{DeviceDestination, DeviceSource, Event, Stream, Submission};
+use super::submission::{InFlight, Stopped};
+use super::{DeviceDestination, DeviceSource, Stream, Submission};
 use crate::error::Result;
 use crate::runtime::Direction;
 use crate::sync::unpoisoned;
@@ -64,13 +64,9 @@ impl Stream {
         &'env self,
         work: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
     ) -> Result<R> {
-        let nothing = InFlight {
-            event: Event::NONE,
-            kept: Kept::default(),
-        };
         let scope = Scope {
             stream: self,
-            work: Mutex::new(nothing),
+            work: Mutex::default(),
             held: Mutex::default(),
             scope: PhantomData,
             env: PhantomData,
@@ -130,13 +126,8 @@ impl<'scope> Scope<'scope, '_> {
     ) -> Result<()> {
         let mut submission = Submission::new(self.stream);
         let enqueued = enqueue(&mut submission);
-        let InFlight { event, kept } = submission.finish(enqueued).map_err(Stopped::or_abort)?;
-        let mut work = unpoisoned(self.work.lock());
-        work.kept.append(kept);
-        // Several threads may enqueue, and get here in any order.
-        if event.place().1 > work.event.place().1 {
-            work.event = event;
-        }
+        let work = submission.finish(enqueued).map_err(Stopped::or_abort)?;
+        unpoisoned(self.work.lock()).follow(work);
         Ok(())
     }
 

@@ -14,6 +14,7 @@ use crate::runtime::{ATTEMPTS, Direction, RawStream, Runtime, Status};
 /// What work in flight keeps alive besides its host buffer.
 #[derive(Default)]
 pub(crate) struct Kept {
+    leases: Vec<Lease>,
     owners: Vec<Arc<dyn Send + Sync>>,
     /// What a leak of the owners would lose.
     pub bytes: usize,
@@ -32,6 +33,12 @@ impl Kept {
     }
 
     pub fn append(&mut self, other: Kept) {
+        if !other.leases.is_empty() && self.leases.len() == self.leases.capacity() {
+            // Each holds an event. Room for as many again keeps this at a constant cost for each.
+            self.leases.retain(|lease| !lease.has_finished());
+            self.leases.reserve(self.leases.len());
+        }
+        self.leases.extend(other.leases);
         other
             .owners
             .into_iter()
@@ -40,7 +47,7 @@ impl Kept {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.owners.is_empty()
+        self.owners.is_empty() && self.leases.is_empty()
     }
 
     /// Whether dropping this would release something, as far as can be told without a lock.
@@ -61,6 +68,25 @@ pub(crate) trait Guard {
 pub(crate) struct InFlight {
     pub event: Event,
     pub kept: Kept,
+}
+
+impl Default for InFlight {
+    fn default() -> Self {
+        Self {
+            event: Event::NONE,
+            kept: Kept::default(),
+        }
+    }
+}
+
+impl InFlight {
+    /// Takes on more work of the same stream, in whatever order it comes.
+    pub fn follow(&mut self, more: InFlight) {
+        self.kept.append(more.kept);
+        if more.event.place().1 > self.event.place().1 {
+            self.event = more.event;
+        }
+    }
 }
 
 /// A submission that failed.
@@ -91,8 +117,7 @@ pub struct Submission<'a> {
     stream: &'a Stream,
     cuda: Option<Cuda<'a>>,
     kept: Kept,
-    /// Regions whose pins wait for us; see [`Region::readers`].
-    leases: Vec<Lease>,
+    lease: Option<Lease>,
     guards: Vec<Box<dyn Guard + 'a>>,
     /// Whether anything may be in flight.
     started: bool,
@@ -100,13 +125,12 @@ pub struct Submission<'a> {
 
 impl<'a> Submission<'a> {
     pub(crate) fn new(stream: &'a Stream) -> Self {
-        let (leases, guards) = (Vec::new(), Vec::new());
         Self {
             stream,
             cuda: None,
             kept: Kept::default(),
-            leases,
-            guards,
+            lease: None,
+            guards: Vec::new(),
             started: false,
         }
     }
@@ -163,25 +187,29 @@ impl<'a> Submission<'a> {
     }
 
     /// Declares host memory that the work uses, and gives the region of ours that it starts in.
-    /// It refuses to write read-only memory, and makes no CUDA call.
+    /// Whatever pin holds `address` then lasts as long as the work. It refuses to write read-only
+    /// memory, and makes no CUDA call.
     pub(crate) fn host(
         &mut self,
         address: usize,
         direction: Direction,
     ) -> Result<Option<Arc<Region>>> {
-        self.device().refuse_if_forked()?;
-        let Some(region) = self.device().driver().registry.find(address) else {
-            return Ok(None);
-        };
-        if region.read_only && direction == Direction::Down {
+        let device = self.device();
+        device.refuse_if_forked()?;
+        let find = || device.driver().registry.find(address);
+        let region = find();
+        // A destination is borrowed exclusively, and an unshared pin with its memory.
+        if direction == Direction::Up && region.as_ref().is_none_or(|region| region.shared) {
+            let lease = self.lease.get_or_insert_with(|| Lease::new(device));
+            lease.add(address);
+            // A pin that was found before the lease may have gone since.
+            return Ok(region.and_then(|_| find()));
+        }
+        if direction == Direction::Down && region.as_ref().is_some_and(|region| region.read_only) {
             let message = "the destination is registered read-only; register it without that flag";
             return Err(Error::new(ErrorKind::ReadOnly, message));
         }
-        let leased = |lease: &Lease| Arc::ptr_eq(&lease.region, &region);
-        if region.readers.is_some() && !self.leases.last().is_some_and(leased) {
-            self.leases.push(Lease::new(&region));
-        }
-        Ok(Some(region))
+        Ok(region)
     }
 
     /// As [`host`](Self::host), and gives the pin that `address` lies in, whoever made it.
@@ -282,10 +310,7 @@ impl<'a> Submission<'a> {
     pub(crate) fn finish(mut self, enqueued: Result<()>) -> Result<InFlight, Stopped> {
         if !self.started {
             return match enqueued {
-                Ok(()) => Ok(InFlight {
-                    event: Event::NONE,
-                    kept: Kept::default(),
-                }),
+                Ok(()) => Ok(InFlight::default()),
                 Err(error) => Err(Stopped {
                     error,
                     settled: true,
@@ -312,10 +337,9 @@ impl<'a> Submission<'a> {
                 stopped
             });
         }
-        for lease in self.leases.drain(..) {
-            lease
-                .region
-                .add_reader(event.as_reader().expect("the event was recorded"));
+        if let Some(lease) = self.lease.take() {
+            lease.enqueued(event.as_reader().expect("the event was recorded"));
+            self.kept.leases.push(lease);
         }
         self.started = false;
         Ok(InFlight {
@@ -371,7 +395,10 @@ impl<'a> Submission<'a> {
         }
         if !stopped.settled {
             self.device().count_leak(self.kept.bytes);
-            mem::forget(mem::take(&mut self.kept));
+            if let Some(lease) = &self.lease {
+                lease.enqueued(Arc::new(stopped.error.clone()));
+            }
+            mem::forget((self.lease.take(), mem::take(&mut self.kept)));
         }
         stopped
     }
@@ -388,7 +415,7 @@ impl Drop for Submission<'_> {
         }
         // Before the fields go: what is kept may run a user's destructor.
         self.step_out();
-        self.leases.clear();
+        self.lease = None;
     }
 }
 

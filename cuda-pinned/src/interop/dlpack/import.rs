@@ -191,7 +191,7 @@ fn is_pinned<T>(device: &Device, tensor: &Description<T>, writes: bool) -> Resul
             refuse(ErrorKind::ReadOnly, message)
         }
         // A pin of shared memory belongs to another reader, who may drop it at any time.
-        Some(_) => Ok(tensor.claims_pinned || region.is_none_or(|region| region.readers.is_none())),
+        Some(_) => Ok(tensor.claims_pinned || region.is_none_or(|region| !region.shared)),
         None if tensor.claims_pinned => {
             let message = format!(
                 "the tensor says kDLCUDAHost, but its {bytes} bytes at {address:#x} do not lie in \

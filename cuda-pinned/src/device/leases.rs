@@ -1,0 +1,177 @@
+//! Keeps a pin of shared memory from going while work reads it.
+//!
+//! Shared memory can be reached without borrowing its pin, as through a clone of an `Arc<[T]>`, and
+//! another thread can pin it at any moment. So work takes a lease on the address that it reads,
+//! pinned or not, and whoever unpins shared memory waits for the leases within it.
+#![forbid(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
+use std::thread::{self, ThreadId};
+
+use super::Device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::os::backoff::{Backoff, LONGEST_SLEEP};
+use crate::sync::unpoisoned;
+
+/// Work in flight that reads host memory.
+pub(crate) trait Reader: Send + Sync {
+    fn has_finished(&self) -> bool;
+
+    /// Fails if the work cannot be shown to have ended.
+    fn wait_until_finished(&self) -> Result<()>;
+}
+
+/// Work whose end will never be known, and why.
+impl Reader for Error {
+    fn has_finished(&self) -> bool {
+        false
+    }
+
+    fn wait_until_finished(&self) -> Result<()> {
+        Err(self.clone())
+    }
+}
+
+struct Lessee {
+    thread: ThreadId,
+    /// Unset while the work is being enqueued. `None` if nothing was left in flight.
+    work: OnceLock<Option<Arc<dyn Reader>>>,
+}
+
+impl Lessee {
+    fn has_finished(&self) -> bool {
+        let work = self.work.get();
+        work.is_some_and(|work| work.as_ref().is_none_or(|work| work.has_finished()))
+    }
+
+    fn wait_until_finished(&self) -> Result<()> {
+        if self.work.get().is_none() && self.thread == thread::current().id() {
+            let message =
+                "the memory is lent to the call that is releasing it; release it afterwards";
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        let work = self.work.wait().as_ref();
+        work.map_or(Ok(()), |work| work.wait_until_finished())
+    }
+}
+
+/// The addresses that one submission reads. Drop it only once its work has ended.
+pub(crate) struct Lease {
+    device: Device,
+    lessee: Arc<Lessee>,
+    addresses: Vec<usize>,
+}
+
+impl Lease {
+    pub fn new(device: &Device) -> Self {
+        let lessee = Lessee {
+            thread: thread::current().id(),
+            work: OnceLock::new(),
+        };
+        Self {
+            device: device.clone(),
+            lessee: Arc::new(lessee),
+            addresses: Vec::new(),
+        }
+    }
+
+    /// From now on, no pin that holds `address` goes. It waits out one that is going.
+    pub fn add(&mut self, address: usize) {
+        let leases = &self.device.driver().leases;
+        let is_closed = |state: &mut State| state.closed.iter().any(|r| r.contains(&address));
+        let state = unpoisoned(leases.state.lock());
+        let mut state = unpoisoned(leases.reopened.wait_while(state, is_closed));
+        let lessee = Arc::clone(&self.lessee);
+        if state.taken.insert(self.key(address), lessee).is_none() {
+            self.addresses.push(address);
+        }
+    }
+
+    /// Says that all of the work has been enqueued.
+    pub fn enqueued(&self, work: Arc<dyn Reader>) {
+        _ = self.lessee.work.set(Some(work));
+    }
+
+    pub fn has_finished(&self) -> bool {
+        self.lessee.has_finished()
+    }
+
+    fn key(&self, address: usize) -> (usize, usize) {
+        (address, Arc::as_ptr(&self.lessee).addr())
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if self.device.has_forked() {
+            return;
+        }
+        _ = self.lessee.work.set(None);
+        let mut state = unpoisoned(self.device.driver().leases.state.lock());
+        for &address in &self.addresses {
+            state.taken.remove(&self.key(address));
+        }
+    }
+}
+
+#[derive(Default)]
+struct State {
+    /// By address, and then by lessee.
+    taken: BTreeMap<(usize, usize), Arc<Lessee>>,
+    closed: Vec<Range<usize>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Leases {
+    state: Mutex<State>,
+    reopened: Condvar,
+}
+
+impl Leases {
+    /// Waits until no work reads `range`, and keeps new work waiting while the result lives.
+    ///
+    /// Left open, the range might never fall quiet. Kept closed, it might hold up a thread that a
+    /// lessee is waiting for. So it is closed for a while, and each time for twice as long.
+    pub fn vacate(&self, range: Range<usize>) -> Result<Vacated<'_>> {
+        let mut patience = LONGEST_SLEEP;
+        loop {
+            for lessee in self.within(&range) {
+                lessee.wait_until_finished()?;
+            }
+            unpoisoned(self.state.lock()).closed.push(range.clone());
+            let vacated = Vacated(self, range.clone());
+            let (mut late, mut backoff) = (self.within(&range), Backoff::new());
+            loop {
+                while late.pop_if(|lessee| lessee.has_finished()).is_some() {}
+                if late.is_empty() {
+                    return Ok(vacated);
+                } else if backoff.waited() > patience {
+                    break;
+                }
+                backoff.wait();
+            }
+            patience = patience.saturating_mul(2);
+        }
+    }
+
+    fn within(&self, range: &Range<usize>) -> Vec<Arc<Lessee>> {
+        let state = unpoisoned(self.state.lock());
+        let taken = state.taken.range((range.start, 0)..(range.end, 0));
+        taken.map(|(_, lessee)| Arc::clone(lessee)).collect()
+    }
+}
+
+/// A range in which no lease can be taken.
+pub(crate) struct Vacated<'a>(&'a Leases, Range<usize>);
+
+impl Drop for Vacated<'_> {
+    fn drop(&mut self) {
+        let mut state = unpoisoned(self.0.state.lock());
+        if let Some(at) = state.closed.iter().position(|range| *range == self.1) {
+            state.closed.swap_remove(at);
+        }
+        self.0.reopened.notify_all();
+    }
+}
