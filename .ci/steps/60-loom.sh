@@ -1,4 +1,5 @@
 # shellcheck shell=bash
-# The completion code under loom.
+# The completion code and the pool's locking under loom.
 
-RUSTFLAGS='--cfg loom' cargo test --locked --package cuda-pinned --lib --target-dir target/loom ::models::
+RUSTFLAGS='--cfg loom' cargo test --locked --package cuda-pinned --features sim --lib \
+    --target-dir target/loom -- ::models:: ::loom::
