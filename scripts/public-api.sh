@@ -18,11 +18,10 @@ cargo build --locked --manifest-path .ci/public-api/Cargo.toml --target-dir "$ta
 # list CRATE CARGO_ARGUMENTS...
 list() {
     local name=${1//-/_}
-    # Naming the crate keeps the variable from reaching, and rebuilding, its dependencies.
-    RUSTC_BOOTSTRAP=$name CUDA_PINNED_TOOLKIT=/nonexistent cargo rustdoc --locked --lib \
-        --target-dir "$target/api" --package "$@" -- -Z unstable-options --output-format json
-    echo "# The public API of $1, with every feature. Written by scripts/public-api.sh."
-    "$target/debug/list-public-api" "$target/api/doc/$name.json"
+    RUSTDOC=$PWD/scripts/unstable-rustdoc.sh DOCS_RS=1 cargo rustdoc --locked --lib \
+        --package "$@" -- -Z unstable-options --output-format json
+    echo "# The public API of $1. Written by scripts/public-api.sh."
+    "$target/debug/list-public-api" "$target/doc/$name.json"
 }
 
 # keep FILE TEXT
@@ -39,5 +38,6 @@ shopt -s inherit_errexit
 listing=$(list cuda-pinned --all-features)
 keep api/cuda-pinned.txt "$listing"
 
+# The other features add only generated items.
 listing=$(list cuda-pinned-sys --features loaded)
 keep api/cuda-pinned-sys.txt "$listing"

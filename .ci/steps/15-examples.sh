@@ -1,7 +1,10 @@
 # shellcheck shell=bash
 # The library's examples and every benchmark, on the simulator. The interop step runs the rest.
 
+# This selection has the features of `cargo test`, so it reuses that build.
+cargo build --locked --bins --examples
+built=${CARGO_TARGET_DIR:-target}/debug
 for example in cuda-pinned/examples/*.rs; do
-    cargo run --locked -p cuda-pinned --example "$(basename "$example" .rs)" -- --sim
+    "$built/examples/$(basename "$example" .rs)" --sim
 done
-cargo run --locked -- bench --sim
+"$built/cuda-pinned" bench --sim
