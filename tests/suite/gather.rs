@@ -11,6 +11,7 @@ use cuda_pinned::{
 };
 use cuda_pinned_rig::{Rig, data};
 
+use crate::fixture::{PAGE, Pages};
 use crate::harness::Outcome;
 
 cases![
@@ -23,6 +24,7 @@ cases![
     both(views_that_alias_are_refused_only_where_pieces_meet),
     both(read_only_memory_is_refused_in_any_buffer),
     both(a_dropped_transfer_keeps_its_buffers_until_the_stream_passes),
+    both(a_buffer_that_is_pinned_in_part_is_kept_from_the_kernel),
     sim(an_empty_job_makes_no_call),
     sim(pool_buffers_cost_no_calls_of_their_own),
     sim(a_kernel_that_does_not_load_is_done_without),
@@ -312,6 +314,21 @@ fn read_only_memory_is_refused_in_any_buffer(rig: &Rig) -> Outcome {
         assert_eq!(refused.unwrap_err().kind(), ErrorKind::ReadOnly);
         assert_eq!(first, [0; 4]);
     }
+    Ok(())
+}
+
+fn a_buffer_that_is_pinned_in_part_is_kept_from_the_kernel(rig: &Rig) -> Outcome {
+    let (stream, pages) = (Stream::new(rig.device())?, Pages::random());
+    let method = cuda_pinned::with_registered(
+        rig.device(),
+        &pages.0[..PAGE],
+        RegisterFlags::default(),
+        |_| {
+            let pieces = [Piece::new(8), Piece::new(8).host(0, 2 * PAGE).device(0, 8)];
+            Plan::new(pieces).method(&stream, [&pages.0[..]])
+        },
+    )??;
+    assert_eq!(method, Method::Loop);
     Ok(())
 }
 

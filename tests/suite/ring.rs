@@ -3,6 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
+use cuda_pinned::sim::Failure;
 use cuda_pinned::{DeviceBuf, ErrorKind, Ring, Stream};
 use cuda_pinned_rig::{Rig, data};
 
@@ -15,6 +16,7 @@ cases![
     both(a_refused_slot_comes_back_with_its_contents),
     both(slots_in_flight_outlive_the_ring),
     both(a_ring_of_nothing_or_of_too_much_is_refused),
+    sim(a_slot_of_unknown_fate_is_never_handed_out_again).leaks(),
 ];
 
 fn producers_on_several_threads_send_partly_filled_slots(rig: &Rig) -> Outcome {
@@ -111,5 +113,18 @@ fn a_ring_of_nothing_or_of_too_much_is_refused(rig: &Rig) -> Outcome {
         [ErrorKind::TooLarge; 2]
     );
     assert_eq!(kind(1 << 38, 1), ErrorKind::OutOfMemory);
+    Ok(())
+}
+
+fn a_slot_of_unknown_fate_is_never_handed_out_again(rig: &Rig) -> Outcome {
+    let (gpu, sim) = (rig.device(), rig.as_sim().ok_or("not a simulator")?);
+    let (stream, dev) = (Stream::new(gpu)?, DeviceBuf::zeroed(gpu, 4096)?);
+    let ring = Ring::<u8>::new(gpu, 1, 4096)?;
+    let _hold = rig.hold(&stream)?;
+    ring.acquire()?.upload(&stream, &dev)?;
+    sim.inject(Failure::of("cudaEventQuery").for_good());
+    assert_eq!(ring.acquire().unwrap_err().call(), Some("cudaEventQuery"));
+    drop(ring);
+    assert!(gpu.leaked_bytes() >= 4096 && sim.report().pinned_bytes == 4096);
     Ok(())
 }

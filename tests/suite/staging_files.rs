@@ -232,8 +232,16 @@ fn a_reader_never_sees_what_a_slice_left_in_the_ring(rig: &Rig) -> Outcome {
     }
     let (stager, stream) = small(rig)?;
     let dev = DeviceBuf::<u8>::zeroed(rig.device(), 2 * MIB)?;
-    stager.upload(&stream, &vec![0xff; 2 * MIB], &dev)?;
+    let ones = vec![0xff; 2 * MIB];
+    stager.upload(&stream, &ones, &dev)?;
     stager.uploads(&stream).reader(Prying, &dev).run()?;
+    // A small download takes one slot by a way of its own, and a large one takes several.
+    for len in [100, 2 * MIB] {
+        stream.scope(|s| s.upload(&ones[..len], dev.slice(..len)?))?;
+        let (stager, _) = small(rig)?;
+        stager.download_vec(&stream, dev.slice(..len)?)?;
+        stager.uploads(&stream).reader(Prying, &dev).run()?;
+    }
     Ok(data::compare(
         &read_back(&stream, &dev)?,
         &vec![0; 2 * MIB],

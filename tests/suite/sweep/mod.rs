@@ -1,6 +1,8 @@
 //! Every operation, with its first, second, ... nth call into CUDA or the OS failing.
 
+mod borrowing;
 mod operations;
+mod owning;
 
 use std::cell::OnceCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
