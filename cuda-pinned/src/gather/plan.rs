@@ -132,13 +132,16 @@ impl Plan {
     }
 
     /// The threads in each of the kernel's blocks, rounded up to a multiple of 32 and kept within
-    /// 32 to 1024. The default is 512.
+    /// 32 to 1024. The default is 512. For this project's benchmark; it can change in any release.
+    #[doc(hidden)]
     pub fn threads_per_block(mut self, threads: u32) -> Self {
         self.options.threads = threads.clamp(LANES, MAX_THREADS).next_multiple_of(LANES);
         self
     }
 
-    /// The most pieces in one launch of the kernel, kept within 1 and the default of 1360.
+    /// The most pieces in one launch of the kernel, kept within 1 and the default of 1360. For this
+    /// project's benchmark; it can change in any release.
+    #[doc(hidden)]
     pub fn pieces_per_launch(mut self, pieces: usize) -> Self {
         self.options.per_launch = pieces.clamp(1, LARGE_TABLE);
         self
