@@ -106,3 +106,7 @@ twins! {
         "#[derive(Clone, Copy)] struct Own;
         fn take(buffer: Arc<PinnedBuf<Own>>) -> impl HostSource<Own> { buffer }";
 }
+
+/// The README's example must compile.
+#[doc = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/", env!("CARGO_PKG_README")))]
+struct Readme;

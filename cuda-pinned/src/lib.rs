@@ -16,6 +16,34 @@
 //! assert_eq!(host[1023], 1023.0);
 //! # Ok::<(), cuda_pinned::Error>(())
 //! ```
+//!
+//! # Where to start
+//!
+//! | To | Use |
+//! |---|---|
+//! | Get pinned memory, or pin your own | [`alloc`], [`PinnedBuf`], [`register`] |
+//! | Copy it while other work runs | [`Stream::upload`], [`Stream::scope`], [`Stream::lend`] |
+//! | Reuse it within a limit | [`Pool`] |
+//! | Move ordinary memory and files | [`Stager`], [`Ring`] |
+//! | Move thousands of small pieces | [`gather`] |
+//! | Copy or sample pitched images | [`image`] |
+//! | Use another library's handles | [`Stream::from_raw`], [`DeviceView::from_raw`] |
+//!
+//! Memory in flight is owned by its transfer or borrowed by a scope that waits. A failed call hands
+//! back what it was given, in a [`Failed`]. What cannot be shown to be finished is leaked, and
+//! counted by [`Device::leaked_bytes`].
+//!
+//! # Features
+//!
+//! None is on by default, and then libcudart 12 or 13 is loaded at run time.
+//!
+//! | Feature | Gives |
+//! |---|---|
+//! | `sim` | The simulator, for tests without a GPU |
+//! | `linked`, `static` | libcudart linked at build time |
+//! | `cudarc`, `dlpack`, `bytes`, `memmap2` | Adapters for those |
+//! | `half`, `num-complex` | Their types as elements |
+//! | `tracing` | Events for pinning, releasing, growth and fallbacks |
 #![warn(missing_docs)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
