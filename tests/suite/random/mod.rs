@@ -74,6 +74,7 @@ fn threads_agree_with_a_model(rig: &Rig) -> Outcome {
 
 #[cfg(target_os = "linux")]
 fn usage_stays_flat(rig: &Rig) -> Outcome {
+    usage::keep_little_freed_memory();
     let load = Load::from_env()?;
     let shared = Shared::new(rig, load.threads as usize)?;
     let warm_up = Load {

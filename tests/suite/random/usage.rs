@@ -13,6 +13,15 @@ use crate::harness::Outcome;
 /// Allocators, the driver's among them, keep some of what was freed.
 const SLACK: usize = 32 << 20;
 
+/// Left alone, glibc keeps ever more freed memory for each thread, which would look like a leak.
+pub fn keep_little_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the setting changes only when free pages go back to the system.
+    unsafe {
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 128 << 10)
+    };
+}
+
 /// A name, an amount, and by how much that may grow.
 pub struct Usage([(&'static str, usize, usize); 5]);
 
