@@ -72,7 +72,7 @@ fn any_size_and_alignment_makes_the_round_trip(rig: &Rig) -> Outcome {
         63,
         4096,
         16 * KIB,
-        4097,
+        16 * KIB + 1,
         128 * KIB + 1,
         256 * KIB + 1,
         MIB + 17,
@@ -143,7 +143,7 @@ fn a_download_follows_the_work_before_it(rig: &Rig) -> Outcome {
 
 fn a_pinned_source_is_free_again_on_return(rig: &Rig) -> Outcome {
     let (stager, stream) = small(rig)?;
-    for len in [64, 8 * KIB, 2 * MIB] {
+    for len in [64, 20 * KIB, 2 * MIB] {
         let dev = DeviceBuf::<u8>::zeroed(rig.device(), len)?;
         let mut pinned = PinnedBuf::from_slice(rig.device(), &data::random(len, 4))?;
         rig.busy(&stream, std::time::Duration::from_millis(20))?;

@@ -19,7 +19,7 @@ use crate::transfer::{
 };
 
 /// Copying this many bytes once more costs less than asking whether they are pinned.
-const TINY: usize = 4096;
+const TINY: usize = 16 << 10;
 
 /// Moves ordinary memory and files to and from the GPU at the speed of pinned memory.
 ///
