@@ -24,7 +24,9 @@ pub use event::Event;
 pub(crate) use event::Outcome;
 pub use lend::{Lend, Loan};
 pub use owned::{Opaque, Readable, Transfer, Upload};
-pub(crate) use parking::{reclaim, reclaim_for_pool};
+#[cfg(feature = "sim")]
+pub(crate) use parking::reclaim;
+pub(crate) use parking::reclaim_for_pool;
 pub use scope::Scope;
 pub use stream::{Stream, WaitMode};
 #[cfg(feature = "cudarc")]
