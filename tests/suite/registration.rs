@@ -227,7 +227,7 @@ fn a_shared_pin_waits_for_a_copy_that_began_before_it(rig: &Rig) -> Outcome {
 }
 
 fn a_shared_pin_waits_for_a_small_staged_upload_that_began_before_it(rig: &Rig) -> Outcome {
-    let (gpu, shared) = (rig.device(), vec![1u8; 8 << 10]);
+    let (gpu, shared) = (rig.device(), vec![1u8; 32 << 10]);
     let stager = Stager::builder(gpu).pinned_bytes(1 << 20).build()?;
     let (stream, dev) = (Stream::new(gpu)?, DeviceBuf::zeroed(gpu, shared.len())?);
     let hold = rig.hold_at_most(&stream, MOMENT)?;
@@ -259,7 +259,7 @@ fn a_borrower_may_wait_for_a_copy_while_the_pin_waits_for_the_borrower(rig: &Rig
 fn copies_from_a_clone_survive_pins_that_come_and_go(rig: &Rig) -> Outcome {
     let (gpu, shared) = (
         rig.device(),
-        cuda_pinned_rig::data::random::<u8>(8 << 10, 3),
+        cuda_pinned_rig::data::random::<u8>(32 << 10, 3),
     );
     let stager = Stager::builder(gpu).pinned_bytes(1 << 20).build()?;
     let (half, done) = (shared.len() / 2, Flag::default());
