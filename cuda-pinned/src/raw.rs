@@ -2,6 +2,18 @@
 //!
 //! Each runs in the device's context and leaves the thread as it found it. Nothing here is owned,
 //! zeroed or tracked.
+//!
+//! ```
+//! use cuda_pinned::{AllocFlags, raw};
+//! # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
+//! // SAFETY: the memory is written before it is read, and freed once, with no work on it.
+//! unsafe {
+//!     let ptr = raw::alloc(&gpu, 72, AllocFlags::PORTABLE)?;
+//!     ptr.write_bytes(0, 72);
+//!     raw::free(&gpu, ptr)?;
+//! }
+//! # Ok::<(), cuda_pinned::Error>(())
+//! ```
 
 use std::ptr;
 

@@ -1,14 +1,24 @@
 //! The library's main calls, written as a new user would write them.
 
+use std::collections::HashSet;
+use std::io;
+
+use cuda_pinned::image::Layout;
 use cuda_pinned::{
-    AllocFlags, CudaError, DeviceBuf, PinnedBuf, Pool, RegisterFlags, Registered, Stager, Stream,
-    raw,
+    AllocFlags, CudaError, DeviceBuf, DeviceView, Error, ErrorKind, HostSource, PinnedBuf, Pool,
+    RegisterFlags, Registered, Ring, Stager, Stream, raw,
 };
 use cuda_pinned_rig::Rig;
 
 use crate::harness::Outcome;
 
-cases![both(the_main_calls_work_together)];
+cases![
+    both(the_main_calls_work_together),
+    sim(a_failure_converts_to_other_errors_in_generic_code),
+    sim(registered_memory_iterates_like_a_slice),
+    sim(a_slot_that_is_too_short_is_named_and_comes_back),
+    sim(equal_devices_and_layouts_are_one_key),
+];
 
 fn the_main_calls_work_together(rig: &Rig) -> Outcome {
     let gpu = rig.device().clone();
@@ -65,4 +75,52 @@ fn the_main_calls_work_together(rig: &Rig) -> Outcome {
 fn filled(mut host: PinnedBuf<f64>, value: f64) -> PinnedBuf<f64> {
     host.fill(value);
     host
+}
+
+fn a_failure_converts_to_other_errors_in_generic_code(rig: &Rig) -> Outcome {
+    // Nothing says that `B` is `Sync`.
+    fn boxed<B: HostSource<u8>>(
+        stream: &Stream,
+        host: B,
+        dev: &DeviceView<u8>,
+    ) -> anyhow::Result<B> {
+        Ok(stream.upload(host, dev)?.wait()?)
+    }
+    fn as_io<B: HostSource<u8>>(stream: &Stream, host: B, dev: &DeviceView<u8>) -> io::Result<B> {
+        Ok(stream.upload(host, dev)?.wait()?)
+    }
+
+    let gpu = rig.device();
+    let (stream, dev) = (Stream::new(gpu)?, DeviceBuf::zeroed(gpu, 2)?);
+    let error = boxed(&stream, cuda_pinned::alloc(gpu, 3)?, &dev).unwrap_err();
+    assert!(error.to_string().contains("3 elements"), "{error}");
+    let error = as_io(&stream, cuda_pinned::alloc(gpu, 3)?, &dev).unwrap_err();
+    assert_eq!(error.downcast::<Error>()?.kind(), ErrorKind::LengthMismatch);
+    Ok(())
+}
+
+fn registered_memory_iterates_like_a_slice(rig: &Rig) -> Outcome {
+    let mut host = cuda_pinned::register(rig.device(), vec![1, 2])?;
+    for value in &mut host {
+        *value *= 2;
+    }
+    assert_eq!(Vec::from_iter(&host), [&2, &4]);
+    Ok(())
+}
+
+fn a_slot_that_is_too_short_is_named_and_comes_back(rig: &Rig) -> Outcome {
+    let gpu = rig.device();
+    let (stream, dev) = (Stream::new(gpu)?, DeviceBuf::zeroed(gpu, 3)?);
+    let mut slot = Ring::<u8>::new(gpu, 1, 2)?.acquire()?;
+    slot.as_mut().fill(7);
+    let failed = slot.upload(&stream, &dev).unwrap_err();
+    assert!(failed.to_string().contains("the slot 2"), "{failed}");
+    assert_eq!(failed.into_inner().unwrap().as_ref(), [7, 7]);
+    Ok(())
+}
+
+fn equal_devices_and_layouts_are_one_key(rig: &Rig) -> Outcome {
+    let key = |width| Layout::<u8>::packed(width, 2).map(|layout| (rig.device().clone(), layout));
+    assert_eq!(HashSet::from([key(1)?, key(1)?, key(2)?]).len(), 2);
+    Ok(())
 }

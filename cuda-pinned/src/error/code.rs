@@ -236,18 +236,12 @@ impl From<CudaError> for u32 {
     }
 }
 
-impl From<NonZeroU32> for CudaError {
-    fn from(code: NonZeroU32) -> Self {
-        Self::named(code.get())
-    }
-}
-
 /// Fails for 0, which is success.
 impl TryFrom<u32> for CudaError {
     type Error = TryFromIntError;
 
     fn try_from(code: u32) -> Result<Self, Self::Error> {
-        NonZeroU32::try_from(code).map(Self::from)
+        NonZeroU32::try_from(code).map(|code| Self::named(code.get()))
     }
 }
 

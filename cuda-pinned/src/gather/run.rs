@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::memory::Pinned;
 use crate::runtime::Direction;
 use crate::transfer::Submission;
-use crate::transfer::sealed::Bind;
+use crate::transfer::sealed::{Bind, Token};
 
 /// A run's host buffers.
 pub(super) struct Hosts {
@@ -113,7 +113,7 @@ impl Job<'_> {
         submission.device().refuse_if_forked()?;
         let (pieces, size) = (self.pieces, size_of::<T>());
         let host_spans = pieces.fit(Side::Host, &hosts.lengths)?;
-        let lengths = Vec::from_iter(devices.iter().map(Bind::elements));
+        let lengths = Vec::from_iter(devices.iter().map(|device| device.elements(Token(()))));
         let device_spans = pieces.fit(Side::Device, &lengths)?;
         pieces.require_disjoint(match direction {
             Direction::Up => Side::Device,

@@ -34,7 +34,7 @@ unsafe fn copy<'a, T: Pod, D: Pod, L: Planes>(
             return Err(Error::new(ErrorKind::LengthMismatch, message));
         }
         here.require_within("host memory", host.len() * size_of::<T>())?;
-        there.require_within("device memory", device.elements() * size_of::<D>())?;
+        there.require_within("device memory", device.elements(Token(())) * size_of::<D>())?;
         let pitch = here.pitch.max(there.pitch);
         if pitch > limit && !(here.is_packed() && there.is_packed()) {
             let message = format!("the device copies pitches of up to {limit} bytes, not {pitch}");

@@ -40,6 +40,10 @@ pub trait Channel: Texel {}
 /// fn texel<P: cuda_pinned::image::Texel>() {}
 /// texel::<[u8; 3]>();
 /// ```
+#[diagnostic::on_unimplemented(
+    message = "a texture cannot have pixels of `{Self}`",
+    note = "a pixel is a `Channel`, or an array of 2 or 4 of them; pad RGB to RGBA"
+)]
 pub trait Texel: HasFormat + Pod {}
 
 /// The bits of an IEEE 754 half-precision float. Kernels read it from a texture as a `float`.

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
 use std::ops::{Range, RangeBounds};
 
@@ -13,7 +14,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::memory::within;
 
 /// A layout without its pixel type. No sum or product of its fields that lies within it overflows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Shape {
     pub offset: usize,
     pub width: usize,
@@ -253,6 +254,12 @@ impl<P> PartialEq for Layout<P> {
 }
 
 impl<P> Eq for Layout<P> {}
+
+impl<P> Hash for Layout<P> {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.shape.hash(hasher);
+    }
+}
 
 impl<P> fmt::Debug for Layout<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -47,8 +47,10 @@ fn check(bytes: &[u8], layout: &impl Planes) -> Result<()> {
     for shape in layout.shapes() {
         shape.require_within("storage", bytes.len())?;
         if shape.offset < taken {
-            let message =
-                format!("{shape} starts before byte {taken}, where the one before it ends");
+            let message = format!(
+                "{shape} starts before byte {taken}, where the one before it ends; \
+                 use `Layout::after`"
+            );
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
         taken = shape.span().end;

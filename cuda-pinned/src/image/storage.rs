@@ -19,6 +19,10 @@ use crate::transfer::{HostDestination, HostSource};
 /// use cuda_pinned::image::{Image, Layout};
 /// Image::new(vec![0u8; 4], Layout::<u8>::packed(2, 2).unwrap());
 /// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not pinned memory that can hold an image",
+    note = "pass a `PinnedBuf` or a `Registered` of `Pod` elements, or an `Arc` of either"
+)]
 pub trait Storage: HostSource<<Self as Storage>::Item> {
     /// Its elements, which need not be the pixels.
     type Item: Pod;

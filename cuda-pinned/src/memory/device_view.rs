@@ -68,6 +68,16 @@ impl<O: Send> Backing for Foreign<O> {
 /// reference, so that an upload, a kernel and a download queue up with no wait between them.
 /// Streams that are not ordered can race on device memory; the result is mixed bytes, which is
 /// why downloads need [`Pod`] elements.
+///
+/// ```
+/// use cuda_pinned::DeviceBuf;
+/// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
+/// let arena = DeviceBuf::<u8>::zeroed(&gpu, 4096)?;
+/// let weights = arena.slice(1024..2048)?.cast::<f32>()?;
+/// drop(arena); // the view keeps the memory
+/// assert_eq!(weights.len(), 256);
+/// # Ok::<(), cuda_pinned::Error>(())
+/// ```
 pub struct DeviceView<T> {
     pub(crate) memory: Arc<DeviceMemory>,
     address: usize,

@@ -190,6 +190,24 @@ impl<O: StableMemory<Access = Exclusive>> AsMut<[O::Item]> for Registered<O> {
     }
 }
 
+impl<'a, O: StableMemory> IntoIterator for &'a Registered<O> {
+    type Item = &'a O::Item;
+    type IntoIter = std::slice::Iter<'a, O::Item>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter()
+    }
+}
+
+impl<'a, O: StableMemory<Access = Exclusive>> IntoIterator for &'a mut Registered<O> {
+    type Item = &'a mut O::Item;
+    type IntoIter = std::slice::IterMut<'a, O::Item>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter_mut()
+    }
+}
+
 impl<O: StableMemory> fmt::Debug for Registered<O> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Registered")

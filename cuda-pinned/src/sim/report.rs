@@ -69,7 +69,7 @@ pub struct Violation {
 }
 
 /// The kinds of [`Violation`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ViolationKind {
     /// Memory was freed or unregistered while work on it was queued. That work is skipped.

@@ -15,7 +15,7 @@ use super::pipeline::{Piece, Watcher};
 use super::upload::{self, Source};
 use crate::error::{Error, ErrorKind, Result};
 use crate::trace::event;
-use crate::transfer::sealed::Bind;
+use crate::transfer::sealed::{Bind, Token};
 use crate::transfer::{DeviceDestination, DeviceSource, Stream, Submission, require_equal_lengths};
 
 /// How far a job has come, in bytes.
@@ -60,7 +60,7 @@ impl<'a, H> List<'a, H> {
         device: impl Bind<T> + 'a,
         check: impl FnOnce(usize) -> Result<()>,
     ) {
-        let (len, index) = (device.elements(), self.added);
+        let (len, index) = (device.elements(Token(())), self.added);
         self.added += 1;
         if let Err(error) = check(len) {
             self.refusal

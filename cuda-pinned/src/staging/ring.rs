@@ -11,9 +11,10 @@ use bytemuck::Pod;
 use super::slots::{Lease, Slots};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Failed, Result};
-use crate::memory::{AllocOptions, layout_of, within};
+use crate::memory::{AllocOptions, layout_of};
 use crate::os::{SMALL_PAGE, backoff::Backoff};
 use crate::runtime::Direction;
+use crate::transfer::sealed::Token;
 use crate::transfer::{DeviceDestination, Event, Stream, Submission};
 
 /// Pinned slots that a decoder or a reader fills in place, so that nothing is copied on the host.
@@ -141,10 +142,18 @@ impl<T: Pod> Slot<T> {
         destination: impl DeviceDestination<T>,
     ) -> Result<Event, Failed<Self>> {
         let mut submission = Submission::new(stream);
-        let enqueued = within(..destination.elements(), self.len).and_then(|filled| {
+        let wanted = destination.elements(Token(()));
+        let enqueued = match self.get(..wanted) {
             // SAFETY: below, the lease cools until the copy has ended, or is lost.
-            unsafe { submission.copy_slice(Direction::Up, &self[filled], destination) }
-        });
+            Some(filled) => unsafe { submission.copy_slice(Direction::Up, filled, destination) },
+            None => {
+                let message = format!(
+                    "the device side has {wanted} elements and the slot {}; slice the device side",
+                    self.len
+                );
+                Err(Error::new(ErrorKind::OutOfBounds, message))
+            }
+        };
         let Self {
             lease,
             len,
@@ -186,6 +195,18 @@ impl<T: Pod> DerefMut for Slot<T> {
         let elements = ptr::with_exposed_provenance_mut(self.lease.address());
         // SAFETY: as in `deref`, and a leased slot is in no one else's hands and not in flight.
         unsafe { slice::from_raw_parts_mut(elements, self.len) }
+    }
+}
+
+impl<T: Pod> AsRef<[T]> for Slot<T> {
+    fn as_ref(&self) -> &[T] {
+        self
+    }
+}
+
+impl<T: Pod> AsMut<[T]> for Slot<T> {
+    fn as_mut(&mut self) -> &mut [T] {
+        self
     }
 }
 

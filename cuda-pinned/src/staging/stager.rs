@@ -14,6 +14,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout_of;
 use crate::os::{self, Claim, HUGE_PAGE};
 use crate::runtime::{Direction, Location};
+use crate::transfer::sealed::Token;
 use crate::transfer::{
     DeviceDestination, DeviceSource, InFlight, Stopped, Stream, Submission, require_equal_lengths,
 };
@@ -92,7 +93,7 @@ impl Stager {
         source: &[T],
         destination: impl DeviceDestination<T>,
     ) -> Result<()> {
-        require_equal_lengths(source.len(), destination.elements())?;
+        require_equal_lengths(source.len(), destination.elements(Token(())))?;
         let bytes = size_of_val(source);
         if bytes == 0 {
             return Ok(());
@@ -174,7 +175,7 @@ impl Stager {
         source: impl DeviceSource<T>,
     ) -> Result<Vec<T>> {
         self.device().refuse_if_forked()?;
-        let len = source.elements();
+        let len = source.elements(Token(()));
         let bytes = layout_of::<T>(len)?.size();
         let claim = (bytes >= 2 * HUGE_PAGE)
             .then(|| Claim::new(bytes))
@@ -216,7 +217,7 @@ impl Stager {
         source: impl DeviceSource<T>,
         destination: *mut [T],
     ) -> Result<()> {
-        require_equal_lengths(destination.len(), source.elements())?;
+        require_equal_lengths(destination.len(), source.elements(Token(())))?;
         let (address, bytes) = (
             destination.expose_provenance(),
             destination.len() * size_of::<T>(),

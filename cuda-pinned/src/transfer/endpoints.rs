@@ -41,7 +41,7 @@ pub(crate) mod sealed {
     }
 
     pub trait Bind<T> {
-        fn elements(&self) -> usize;
+        fn elements(&self, _: Token) -> usize;
 
         /// Keeps the memory alive for the submission's work, orders that work after whatever it
         /// must follow, and gives the device address.
@@ -62,18 +62,56 @@ pub(crate) mod sealed {
 
 /// Pinned memory that an owned upload can take: a [`PinnedBuf`], a [`Registered`], or an [`Arc`]
 /// of either, which several uploads can share. Sealed.
+///
+/// It has no methods. Generic code that reads the elements adds a bound such as `AsRef<[T]>`:
+///
+/// ```
+/// use cuda_pinned::{DeviceBuf, HostSource, Result, Stream};
+///
+/// fn to_device<T: Copy, B>(stream: &Stream, host: B) -> Result<DeviceBuf<T>>
+/// where
+///     B: HostSource<T> + AsRef<[T]>,
+/// {
+///     let dev = DeviceBuf::zeroed_on(stream, host.as_ref().len())?;
+///     stream.upload(host, &dev)?.wait()?;
+///     Ok(dev)
+/// }
+/// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
+/// let dev = to_device(&Stream::new(&gpu)?, cuda_pinned::register(&gpu, vec![1u16; 8])?)?;
+/// assert_eq!(dev.len(), 8);
+/// # Ok::<(), cuda_pinned::Error>(())
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not pinned memory that an upload can own",
+    note = "pass a `PinnedBuf`, a `Registered` or an `Arc` of either, by value",
+    note = "to borrow a slice or a `Vec`, use `Stager::upload` or `Stream::scope`"
+)]
 pub trait HostSource<T>: Host<T> + Send + 'static {}
 
 /// Pinned memory that an owned download can take: a [`PinnedBuf`], or a [`Registered`] with
 /// [`Exclusive`] access. Sealed.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not pinned memory that a download can own and write",
+    note = "pass a `PinnedBuf`, or a `Registered` that is not shared, by value",
+    note = "to borrow a slice or a `Vec`, use `Stager::download` or `Stream::scope`"
+)]
 pub trait HostDestination<T>: HostSource<T> + HostMut<T> {}
 
 /// Device memory that a copy can write: a [`DeviceView`], or a reference to one or to a
 /// [`DeviceBuf`]. Sealed.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not device memory of `{T}` that a copy can write",
+    note = "pass a `&DeviceBuf` or a `DeviceView`; `cast` changes the element type"
+)]
 pub trait DeviceDestination<T>: Bind<T> + Writable<T> {}
 
 /// Device memory that a copy can read: the same as [`DeviceDestination`] with [`Pod`] elements,
 /// or an [`AssumeValid`] with any. Sealed.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not device memory of `{T}` that a copy can read",
+    note = "pass a `&DeviceBuf` or a `DeviceView`; `cast` changes the element type",
+    note = "elements that are not `bytemuck::Pod` need `DeviceView::assume_valid`"
+)]
 pub trait DeviceSource<T>: Bind<T> + Valid<T> {}
 
 impl<T> Cargo for PinnedBuf<T> {
@@ -181,7 +219,7 @@ impl<B: Cargo> Cargo for Vec<B> {
 macro_rules! bind_by_view {
     ($($memory:ty: |$this:ident| $view:expr;)*) => {$(
         impl<T> Bind<T> for $memory {
-            fn elements(&self) -> usize {
+            fn elements(&self, _: Token) -> usize {
                 let $this = self;
                 $view.len()
             }
@@ -219,8 +257,11 @@ impl<T: Pod> Valid<T> for &DeviceBuf<T> {}
 impl<T> Valid<T> for AssumeValid<T> {}
 impl<T> Valid<T> for &AssumeValid<T> {}
 
+#[diagnostic::do_not_recommend]
 impl<T: Pod> DeviceSource<T> for DeviceView<T> {}
+#[diagnostic::do_not_recommend]
 impl<T: Pod> DeviceSource<T> for &DeviceView<T> {}
+#[diagnostic::do_not_recommend]
 impl<T: Pod> DeviceSource<T> for &DeviceBuf<T> {}
 impl<T> DeviceSource<T> for AssumeValid<T> {}
 impl<T> DeviceSource<T> for &AssumeValid<T> {}

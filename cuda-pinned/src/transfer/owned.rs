@@ -34,6 +34,16 @@ pub type Upload<B> = Transfer<B, Readable>;
 ///
 /// Dropping it neither blocks nor cancels the work: its memory, host and device, is parked until
 /// the stream has passed, and then released. Forgetting it leaks that memory.
+///
+/// ```
+/// use cuda_pinned::{DeviceBuf, PinnedBuf, Stream};
+/// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
+/// let (stream, dev) = (Stream::new(&gpu)?, DeviceBuf::<u32>::zeroed(&gpu, 3)?);
+/// let upload = stream.upload(PinnedBuf::from_slice(&gpu, &[1, 2, 3])?, &dev)?;
+/// let download = stream.download(&dev, cuda_pinned::alloc(&gpu, 3)?)?; // queued behind it
+/// assert_eq!(download.wait()?[..], upload.source()[..]);
+/// # Ok::<(), cuda_pinned::Error>(())
+/// ```
 #[must_use = "dropping a transfer gives up its buffer"]
 pub struct Transfer<B: Send + 'static, A = Opaque> {
     event: Event,

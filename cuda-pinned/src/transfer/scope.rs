@@ -56,7 +56,8 @@ impl Stream {
     /// ```
     ///
     /// # Errors
-    /// The error of `work`, or else that of the GPU if it faulted.
+    /// The error of `work`, or else that of the GPU if it faulted. To pass on an error of another
+    /// type, make `R` a `Result` of it.
     ///
     /// # Aborts
     /// If a live context will not say whether the work has ended, since a borrow cannot be leaked.

@@ -3,7 +3,7 @@
 use std::mem;
 use std::sync::Arc;
 
-use super::sealed::Bind;
+use super::sealed::{Bind, Token};
 use super::{Event, Outcome, Stream, WaitMode};
 use crate::device::{Cuda, Device, Lease, Region};
 use crate::error::{Error, ErrorKind, Result};
@@ -281,7 +281,7 @@ impl<'a> Submission<'a> {
         host: *const [T],
         device: impl Bind<T> + 'a,
     ) -> Result<()> {
-        require_equal_lengths(host.len(), device.elements())?;
+        require_equal_lengths(host.len(), device.elements(Token(())))?;
         let (address, bytes) = (host.expose_provenance(), host.len() * size_of::<T>());
         if bytes == 0 {
             return Ok(());

@@ -14,7 +14,7 @@ use cudarc::driver::{
 use super::handles::home_beside;
 use super::ordering::{self, Tracked};
 use crate::error::{CudaError, Error, Result};
-use crate::transfer::sealed::{Bind, Valid, Writable};
+use crate::transfer::sealed::{Bind, Token, Valid, Writable};
 use crate::transfer::{DeviceDestination, DeviceSource, Submission};
 
 /// `device_ptr` or `device_ptr_mut`: it enqueues the waits, and its guard records the use.
@@ -55,7 +55,7 @@ impl<M> Tracked for Slice<M> {
 macro_rules! bind_by {
     ($pointer:ident: $($memory:ty),*) => {$(
         impl<T> Bind<T> for $memory {
-            fn elements(&self) -> usize {
+            fn elements(&self, _: Token) -> usize {
                 self.len()
             }
 

@@ -14,6 +14,18 @@ use crate::memory::{Access, Exclusive, Registered, register};
 /// A `kDLCUDAHost` tensor must be pinned already. A `kDLCPU` one is registered, unless it is pinned
 /// already, as PyTorch's pinned tensors are.
 ///
+/// ```
+/// use cuda_pinned::dlpack::{self, Element, Export};
+/// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
+/// # let host = cuda_pinned::alloc::<f32>(&gpu, 6)?;
+/// let tensor = Export::new().shape(&[2, 3]).buffer(&gpu, host)?; // or `Tensor::from_raw`
+/// assert_eq!(tensor.data_type()?, f32::DATA_TYPE);
+/// // SAFETY: the tensor owns its memory, and nothing else reaches it.
+/// let batch = unsafe { dlpack::import::<f32>(&gpu, tensor) }?;
+/// assert_eq!((batch.shape(), batch.len()), (&[2, 3][..], 6));
+/// # Ok::<(), cuda_pinned::Error>(())
+/// ```
+///
 /// # Errors
 /// The tensor comes back, and dropping it or the error calls its deleter.
 ///
