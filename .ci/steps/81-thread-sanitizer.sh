@@ -4,11 +4,15 @@
 # The standard library must be built with it too, or its locks look like races.
 host=$(rustc --print host-tuple)
 sysroot=$(rustc --print sysroot)
+if [[ ! -d $sysroot/lib/rustlib/src ]] && ! command -v micromamba >/dev/null; then
+    rustup component add rust-src
+fi
 if [[ ! -d $sysroot/lib/rustlib/src ]]; then
     version=$(rustc --version | cut -d ' ' -f 2)
     with_source=$PWD/target/sanitizers/rust-$version
     [[ -d $with_source/lib/rustlib/src ]] ||
-        micromamba create --quiet --yes --prefix "$with_source" --channel conda-forge --no-deps "rust-src=$version"
+        micromamba create --quiet --yes --prefix "$with_source" --override-channels \
+            --channel conda-forge --no-deps "rust-src=$version"
     ln -sfn "$sysroot/lib/rustlib/$host" "$with_source/lib/rustlib/$host"
     # Cargo looks for the source where the compiler says that its root is.
     export RUSTC=$with_source/rustc
