@@ -10,7 +10,7 @@ pub const BENCHMARK: Benchmark = Benchmark {
     name: "alloc",
     about: "getting zeroed pinned memory, against cudaHostAlloc",
     settings: &[
-        Setting::new("sizes", "2M,3M,4M,8M,16M,64M,256M,1G", "2M,3M"),
+        Setting::new("sizes", "2M,3M,4092K,4M,8M,16M,64M,256M,1G", "2M,3M"),
         Setting::new("threads", "auto", "auto"),
         Setting::new("rounds", "auto", "1"),
     ],

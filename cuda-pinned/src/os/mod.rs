@@ -29,6 +29,9 @@ use crate::runtime::Runtime;
 pub(crate) const SMALL_PAGE: usize = 4 << 10;
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
+/// Faulting in this many bytes of small pages takes about as long as one huge page.
+const SMALL_PAGES_STEP: usize = 512 << 10;
+
 /// Page faults and copies stop scaling near this many threads.
 const MOST_THREADS: usize = 16;
 /// The most threads that can be asked for.
@@ -41,7 +44,7 @@ pub(crate) fn default_threads() -> usize {
         .min(MOST_THREADS)
 }
 
-/// Runs `work(start, bytes)` over a range in parallel. No two calls share a huge page.
+/// Runs `work(start, bytes)` over a range in parallel. No two calls share a whole huge page.
 fn for_each_huge_page(
     runtime: &dyn Runtime,
     (address, bytes): (usize, usize),
@@ -52,15 +55,21 @@ fn for_each_huge_page(
         return work(address, bytes);
     }
     let base = address - address % HUGE_PAGE;
-    let pages = (address + bytes - base).div_ceil(HUGE_PAGE);
+    let end = address + bytes;
+    // What is left after the last whole huge page is small pages, at three times the cost.
+    let (whole, rest) = ((end - base) / HUGE_PAGE, (end - base) % HUGE_PAGE);
+    let parts = rest.div_ceil(SMALL_PAGES_STEP);
     team::for_each(
         runtime,
-        pages,
+        whole + parts,
         threads.unwrap_or_else(default_threads),
-        |page| {
-            let start = address.max(base + page * HUGE_PAGE);
-            let end = (address + bytes).min(base + (page + 1) * HUGE_PAGE);
-            work(start, end - start);
+        |index| {
+            let (from, step) = match index.checked_sub(whole) {
+                None => (base + index * HUGE_PAGE, HUGE_PAGE),
+                Some(part) => (end - rest + part * SMALL_PAGES_STEP, SMALL_PAGES_STEP),
+            };
+            let start = address.max(from);
+            work(start, end.min(from + step) - start);
         },
     );
 }
