@@ -32,6 +32,8 @@ cases![
     both(memory_in_flight_outlives_the_stager_and_the_device_buffer),
     both(a_fault_ends_a_job_with_an_error).own_process(),
     sim(each_size_takes_its_own_way),
+    sim(a_run_of_small_uploads_frees_each_destination_once_it_has_passed),
+    both(a_large_job_on_many_threads_makes_the_round_trip),
     sim(a_gpu_that_reads_pageable_memory_gets_even_tiny_uploads_staged)
         .machine(|| Sim::builder().pageable_access(true)),
     sim(pinned_memory_stays_within_the_limit),
@@ -503,6 +505,43 @@ fn a_fault_ends_a_job_with_an_error(rig: &Rig) -> Outcome {
         [Some(CudaError::IllegalAddress); 2]
     );
     Ok(())
+}
+
+fn a_run_of_small_uploads_frees_each_destination_once_it_has_passed(rig: &Rig) -> Outcome {
+    let ((stager, stream), sim) = (small(rig)?, rig.as_sim().unwrap());
+    let upload = |len| {
+        stager.upload(
+            &stream,
+            &vec![1u8; len],
+            &DeviceBuf::zeroed(rig.device(), len)?,
+        )
+    };
+    for passed in 0..4 {
+        for _ in 0..passed {
+            upload(1000)?;
+            stream.synchronize()?;
+        }
+        let hold = rig.hold(&stream)?;
+        upload(256)?;
+        upload(512)?;
+        assert_eq!(sim.report().device_bytes, 768);
+        hold.release();
+        stream.synchronize()?;
+        assert_eq!(sim.report().device_bytes, 0);
+    }
+    Ok(())
+}
+
+fn a_large_job_on_many_threads_makes_the_round_trip(rig: &Rig) -> Outcome {
+    // The thresholds are lowered, so that one modest job changes its kind of stores on the way.
+    let tuned = [("large_job", 4 * MIB), ("streaming_tail", MIB)];
+    let builder = Stager::builder(rig.device()).threads(12);
+    let builder = tuned
+        .into_iter()
+        .try_fold(builder, |builder, (name, value)| builder.tune(name, value));
+    let (stager, stream) = (builder.unwrap().build()?, Stream::new(rig.device())?);
+    round_trip(&stager, &stream, 6 * MIB + 3, 16)?;
+    round_trip(&stager, &stream, 3 * MIB + 3, 17)
 }
 
 fn each_size_takes_its_own_way(rig: &Rig) -> Outcome {

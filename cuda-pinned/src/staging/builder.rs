@@ -39,10 +39,15 @@ pub(super) struct Tuning {
     pub download_threads: usize,
     /// The widest vectors to use. Zero is `memcpy`.
     pub vector_bits: usize,
-    /// An upload of this size, with this many threads, uses ordinary stores. The CPU then runs a
-    /// whole ring ahead, so the GPU reads from the shared cache, which beats reading from memory.
-    pub cached_upload: usize,
+    /// A job of this size goes round the ring often enough to push it out of the cores' caches.
+    pub large_job: usize,
+    /// A large upload with this many threads uses ordinary stores. The CPU then runs a whole ring
+    /// ahead, so the GPU reads from the shared cache, which beats reading from memory.
     pub cached_threads: usize,
+    /// Its last bytes are streamed all the same, since nothing comes after to push them out.
+    pub streaming_tail: usize,
+    /// A smaller download with this many threads demotes, which halves each thread's speed.
+    pub demoting_threads: usize,
 }
 
 impl Default for Tuning {
@@ -58,21 +63,35 @@ impl Default for Tuning {
             small_download: 128 * KIB,
             download_threads: 10,
             vector_bits: 512,
-            cached_upload: 128 * MIB,
-            cached_threads: 14,
+            large_job: 128 * MIB,
+            cached_threads: 12,
+            streaming_tail: 32 * MIB,
+            demoting_threads: 8,
         }
     }
 }
 
 impl Tuning {
-    pub fn copier(&self, direction: Direction, bytes: usize, threads: usize) -> Copier {
-        match direction {
-            Direction::Up if bytes >= self.cached_upload && threads >= self.cached_threads => {
-                Copier::PLAIN
+    /// For a copy that is followed by `left` more of a job's `bytes`.
+    pub fn copier(
+        &self,
+        direction: Direction,
+        (bytes, left): (usize, usize),
+        threads: usize,
+    ) -> Copier {
+        let large = bytes >= self.large_job;
+        let stores = match direction {
+            Direction::Up
+                if large && threads >= self.cached_threads && left >= self.streaming_tail =>
+            {
+                return Copier::PLAIN;
             }
-            Direction::Up => Copier::widest(self.vector_bits, Stores::Streaming),
-            Direction::Down => Copier::widest(self.vector_bits, Stores::StreamingAndDemoting),
-        }
+            Direction::Down if !large && threads >= self.demoting_threads => {
+                Stores::StreamingAndDemoting
+            }
+            _ => Stores::Streaming,
+        };
+        Copier::widest(self.vector_bits, stores)
     }
 }
 
@@ -140,7 +159,9 @@ impl StagerBuilder {
             "small_download" => tuning.small_download = value,
             "download_threads" => tuning.download_threads = value.max(1),
             "vector_bits" => tuning.vector_bits = value,
-            "cached_upload" => tuning.cached_upload = value,
+            "large_job" => tuning.large_job = value,
+            "streaming_tail" => tuning.streaming_tail = value,
+            "demoting_threads" => tuning.demoting_threads = value,
             "cached_threads" => tuning.cached_threads = value,
             _ => return None,
         }

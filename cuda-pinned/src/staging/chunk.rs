@@ -51,6 +51,11 @@ impl Cutter {
         }
     }
 
+    /// How many bytes have been cut.
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
     /// The shape that the next chunk starts with. `None` at the end.
     pub fn peek(&self) -> Option<Shape> {
         self.pieces.get(self.piece).map(|&(_, shape)| shape)

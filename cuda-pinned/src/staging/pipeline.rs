@@ -6,7 +6,6 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use super::chunk::{Cutter, Segment, Shape};
-use super::copy::Copier;
 use super::file::BLOCK;
 use super::slots::Lease;
 use super::tasks::{Batch, Task, Tasks};
@@ -42,7 +41,8 @@ pub(super) struct Pipeline<'p, 'a> {
     direction: Direction,
     tasks: &'p Tasks<'a>,
     crew: &'p Crew<'p>,
-    copier: Copier,
+    /// The threads on the job, the leader included.
+    threads: usize,
     chunk_bytes: usize,
     pub grain: usize,
     /// An event on the stream, once there was reason to ask whether it is busy.
@@ -117,7 +117,7 @@ pub(super) fn run<'a>(
             direction,
             tasks: &tasks,
             crew,
-            copier: tuning.copier(direction, staged, threads),
+            threads: workers + 1,
             chunk_bytes,
             grain,
             gate: None,
@@ -242,10 +242,18 @@ impl<'a> Pipeline<'_, 'a> {
     /// # Safety
     /// As [`Tasks::post`].
     pub unsafe fn post_copy(&self, from: usize, to: usize, bytes: usize, batch: &Arc<Batch>) {
+        let job = (
+            self.total as usize,
+            (self.total - self.cutter.position()) as usize,
+        );
+        let copier = self
+            .stager
+            .tuning()
+            .copier(self.direction, job, self.threads);
         for start in (0..bytes).step_by(self.grain) {
             let bytes = self.grain.min(bytes - start);
             let task = Task::Copy {
-                copier: self.copier,
+                copier,
                 from: from + start,
                 to: to + start,
                 bytes,

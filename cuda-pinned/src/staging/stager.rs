@@ -4,6 +4,7 @@ use std::sync::atomic::AtomicUsize;
 use std::{fmt, ptr};
 
 use super::builder::Tuning;
+use super::copy::Copier;
 use super::download::{self, Sink};
 use super::pipeline::Piece;
 use super::slots::Slots;
@@ -16,7 +17,7 @@ use crate::os::{self, Claim, HUGE_PAGE};
 use crate::runtime::{Direction, Location};
 use crate::transfer::sealed::Token;
 use crate::transfer::{
-    DeviceDestination, DeviceSource, InFlight, Stopped, Stream, Submission, require_equal_lengths,
+    DeviceDestination, DeviceSource, Stopped, Stream, Submission, require_equal_lengths,
 };
 
 /// Copying this many bytes once more costs less than asking whether they are pinned.
@@ -126,7 +127,7 @@ impl Stager {
                 // that the GPU cannot read by the time that its call returns.
                 let enqueued = unsafe { submission.copy(Direction::Up, pageable, device, bytes) };
                 let in_flight = submission.finish(enqueued).map_err(|stopped| stopped.error);
-                return in_flight.map(InFlight::detach);
+                return in_flight.map(|work| stream.detach_small(work));
             }
         }
         let host = Source::Memory(address);
@@ -248,9 +249,14 @@ impl Stager {
                 let (slot, ()) = slot
                     .submitted(submission.complete(enqueued))
                     .map_err(|(_, error)| error)?;
+                let copier = if bytes > TINY {
+                    self.tuning().copier(Direction::Down, (bytes, 0), 1)
+                } else {
+                    Copier::PLAIN
+                };
                 let arrived = ptr::with_exposed_provenance::<u8>(slot.address());
                 // SAFETY: the slot holds `bytes` of valid elements, for the caller's destination.
-                unsafe { arrived.copy_to_nonoverlapping(destination.cast(), bytes) };
+                unsafe { copier.copy(arrived, destination.cast(), bytes) };
                 return Ok(());
             }
         }

@@ -3,6 +3,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::{fmt, mem, ptr};
 
+use super::parking::Latest;
 use super::{Event, Outcome, Stopped};
 use crate::device::{Cuda, Device};
 use crate::error::{Error, ErrorKind, Failed, Result};
@@ -43,6 +44,7 @@ struct Queue {
     id: u64,
     /// The number of events recorded. Held while recording, so that numbers follow stream order.
     recorded: Mutex<u64>,
+    latest: Arc<Latest>,
     /// What keeps a wrapped stream alive, in a mutex that is never locked. `None` for our own.
     owner: Option<Mutex<Box<dyn Send>>>,
 }
@@ -96,6 +98,7 @@ impl Stream {
             raw,
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             recorded: Mutex::new(0),
+            latest: Arc::default(),
             owner: owner.map(Mutex::new),
         };
         Self {
@@ -152,6 +155,10 @@ impl Stream {
 
     pub(crate) fn raw(&self) -> RawStream {
         self.queue.raw
+    }
+
+    pub(super) fn latest(&self) -> &Arc<Latest> {
+        &self.queue.latest
     }
 
     pub(crate) fn wait_mode(&self) -> WaitMode {
