@@ -32,7 +32,6 @@ LIBRARIES = ["cuda-pinned", "cudarc", "PyTorch", "CuPy"]
 # PyTorch reads these once, so each has a process of its own.
 TORCH_SETTINGS = {
     "cold": "pinned_use_cuda_host_register:True,pinned_num_register_threads:8",
-    "resident": "pinned_max_round_threshold_mb:128",
 }
 
 
