@@ -29,10 +29,8 @@ import peers_worker
 from peers_worker import HEADER, MIB, PIECE, PIECES, Record
 
 LIBRARIES = ["cuda-pinned", "cudarc", "PyTorch", "CuPy"]
-# PyTorch reads these once, so each has a process of its own.
-TORCH_SETTINGS = {
-    "cold": "pinned_use_cuda_host_register:True,pinned_num_register_threads:8",
-}
+# PyTorch reads this once, so it has a process of its own.
+TORCH_COLD = "pinned_use_cuda_host_register:True,pinned_num_register_threads:8"
 
 
 class Worker:
@@ -92,8 +90,7 @@ def measure(options: argparse.Namespace, file: Path, deadline: float) -> list[Re
     untimed = [spawn(library, "resident") for library in options.libraries]
     queue = [spawn(library, "timed") for library in options.libraries]
     if "PyTorch" in options.libraries:
-        untimed.append(spawn("PyTorch", "resident", TORCH_SETTINGS["resident"]))
-        queue.append(spawn("PyTorch", "cold", TORCH_SETTINGS["cold"]))
+        queue.append(spawn("PyTorch", "cold", TORCH_COLD))
     for worker in untimed:
         worker.start()
     limit = time.monotonic() + options.seconds / 3
