@@ -160,7 +160,7 @@ fn a_pinned_source_is_free_again_on_return(rig: &Rig) -> Outcome {
 fn a_range_that_is_partly_registered_is_copied_right(rig: &Rig) -> Outcome {
     let (stager, stream) = small(rig)?;
     let gpu = rig.device();
-    for len in [8 * KIB, 96 * KIB, 2 * MIB] {
+    for len in [8 * KIB, 24 * KIB, 96 * KIB, 2 * MIB] {
         for pinned in [0..len / 2, len / 2..len, len / 4..len / 2] {
             let (source, dev) = (data::random::<u8>(len, 5), DeviceBuf::zeroed(gpu, len)?);
             let flags = RegisterFlags::default();

@@ -35,18 +35,21 @@ pub(super) struct Tuning {
     pub plain_upload: usize,
     /// Up to this size a download goes through one slot, with no pipeline.
     pub small_download: usize,
+    /// Above that and below this, the driver's own staging of a download is the faster.
+    pub plain_download: usize,
     /// Copies coming down fill the link with this many threads, and slow it with more.
     pub download_threads: usize,
     /// The widest vectors to use. Zero is `memcpy`.
     pub vector_bits: usize,
-    /// A job of this size goes round the ring often enough to push it out of the cores' caches.
+    /// An upload of this size goes round the ring often enough to push it out of the cores' caches.
     pub large_job: usize,
     /// A large upload with this many threads uses ordinary stores. The CPU then runs a whole ring
     /// ahead, so the GPU reads from the shared cache, which beats reading from memory.
     pub cached_threads: usize,
     /// Its last bytes are streamed all the same, since nothing comes after to push them out.
     pub streaming_tail: usize,
-    /// A smaller download with this many threads demotes, which halves each thread's speed.
+    /// A download with this many threads demotes. That halves each thread's speed, and without it
+    /// the link falls to half in some runs.
     pub demoting_threads: usize,
 }
 
@@ -60,7 +63,8 @@ impl Default for Tuning {
             grain: 256 * KIB,
             bytes_per_worker: 128 * KIB,
             plain_upload: 256 * KIB,
-            small_download: 128 * KIB,
+            small_download: 32 * KIB,
+            plain_download: 256 * KIB,
             download_threads: 10,
             vector_bits: 512,
             large_job: 128 * MIB,
@@ -86,9 +90,7 @@ impl Tuning {
             {
                 return Copier::PLAIN;
             }
-            Direction::Down if !large && threads >= self.demoting_threads => {
-                Stores::StreamingAndDemoting
-            }
+            Direction::Down if threads >= self.demoting_threads => Stores::StreamingAndDemoting,
             _ => Stores::Streaming,
         };
         Copier::widest(self.vector_bits, stores)
@@ -157,6 +159,7 @@ impl StagerBuilder {
             "bytes_per_worker" => tuning.bytes_per_worker = value.max(1),
             "plain_upload" => tuning.plain_upload = value,
             "small_download" => tuning.small_download = value,
+            "plain_download" => tuning.plain_download = value,
             "download_threads" => tuning.download_threads = value.max(1),
             "vector_bits" => tuning.vector_bits = value,
             "large_job" => tuning.large_job = value,

@@ -154,7 +154,7 @@ impl Stager {
     /// As [`upload`](Self::upload), and [`ErrorKind::ReadOnly`].
     ///
     /// # Aborts
-    /// As [`Stream::scope`], if the destination is pinned.
+    /// As [`Stream::scope`], if the destination is pinned or under 256 KiB.
     pub fn download<T: Copy>(
         &self,
         stream: &Stream,
@@ -229,19 +229,21 @@ impl Stager {
         let mut submission = self.submission(stream)?;
         submission.host(address, Direction::Down)?;
         let device = source.bind(&mut submission)?;
-        if bytes <= self.tuning().small_download.min(self.slots().slot_bytes()) {
+        let small = bytes <= self.tuning().small_download.min(self.slots().slot_bytes());
+        if small || bytes < self.tuning().plain_download {
             let pin = if bytes > TINY {
                 submission.pin_at(address, Direction::Down)?
             } else {
                 None
             };
-            if pin.is_some_and(|pin| pin.holds(address, bytes)) {
+            // The driver refuses a range that runs out of its registration.
+            if pin.map_or(!small && bytes > TINY, |pin| pin.holds(address, bytes)) {
                 // SAFETY: the device memory is bound and holds valid elements, and `complete` waits.
                 let enqueued = unsafe { submission.copy(Direction::Down, address, device, bytes) };
                 return submission.complete(enqueued).map_err(Stopped::or_abort);
             }
             // Even for 64 bytes this measured faster than the driver's own staging.
-            if let Some(slot) = self.slots().take(self.slots().count() / 2)? {
+            if small && let Some(slot) = self.slots().take(self.slots().count() / 2)? {
                 slot.taint();
                 // SAFETY: the device memory is bound, and the slot is kept until the copy has ended.
                 let enqueued =
