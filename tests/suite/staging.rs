@@ -32,6 +32,7 @@ cases![
     both(memory_in_flight_outlives_the_stager_and_the_device_buffer),
     both(a_fault_ends_a_job_with_an_error).own_process(),
     sim(each_size_takes_its_own_way),
+    sim(jobs_of_unknown_fate_leave_slots_for_later_ones).leaks(),
     sim(a_run_of_small_uploads_frees_each_destination_once_it_has_passed),
     both(a_large_job_on_many_threads_makes_the_round_trip),
     sim(a_gpu_that_reads_pageable_memory_gets_even_tiny_uploads_staged)
@@ -542,6 +543,26 @@ fn a_large_job_on_many_threads_makes_the_round_trip(rig: &Rig) -> Outcome {
     let (stager, stream) = (builder.unwrap().build()?, Stream::new(rig.device())?);
     round_trip(&stager, &stream, 6 * MIB + 3, 16)?;
     round_trip(&stager, &stream, 3 * MIB + 3, 17)
+}
+
+fn jobs_of_unknown_fate_leave_slots_for_later_ones(rig: &Rig) -> Outcome {
+    let (stream, sim) = (Stream::new(rig.device())?, rig.as_sim().unwrap());
+    let stager = Stager::builder(rig.device())
+        .pinned_bytes(16 * KIB)
+        .build()?;
+    let (source, dev) = (
+        data::random::<u8>(KIB, 18),
+        DeviceBuf::zeroed(rig.device(), KIB)?,
+    );
+    // Each of these loses one of the four slots.
+    for _ in 0..3 {
+        sim.inject(Failure::of("cudaStreamSynchronize").for_good());
+        sim.inject(Failure::of("cudaEventRecord").for_good());
+        assert!(stager.download_vec(&stream, &dev).is_err());
+        sim.clear_failures();
+    }
+    stager.uploads(&stream).reader(&source[..], &dev).run()?;
+    Ok(data::check(&read_back(&stream, &dev)?, 18)?)
 }
 
 fn each_size_takes_its_own_way(rig: &Rig) -> Outcome {

@@ -145,8 +145,8 @@ impl<'a> Pipeline<'_, 'a> {
     pub fn depth(&self) -> usize {
         let count = self.stager.slots().count();
         let share = count / self.stager.jobs().load(Ordering::Relaxed);
-        let most = if self.calls_back { count - 2 } else { count };
-        share.min(most).min(self.stager.tuning().depth).max(2)
+        // Never the whole ring: the job's slots may stay with its stream, or be lost with it.
+        share.min(count - 2).min(self.stager.tuning().depth).max(2)
     }
 
     /// The next chunk and its slot, which a pinned piece goes without. `None` if there is no

@@ -93,7 +93,8 @@ impl Slots {
             }
             state = unpoisoned(self.state.lock());
         }
-        if state.free.len() > reserve {
+        // Lost slots never come back, so the reserve must not wait for them.
+        if state.free.len() > reserve.min((self.count() - state.lost).saturating_sub(1)) {
             return Ok(state.free.pop().map(|index| Lease {
                 slots: Arc::clone(self),
                 index,

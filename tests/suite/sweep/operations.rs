@@ -45,6 +45,7 @@ pub const OPERATIONS: &[Operation] = operations! {
         lend_in_a_scope,
         gather_in_a_scope,
         copy_images_in_a_scope,
+        stage_by_the_plain_calls,
         stage_pinned_slices,
     ],
 };

@@ -229,8 +229,8 @@ pub fn pool_waits(run: &Run) -> Result<()> {
     })
 }
 
-/// Above this a stager uses its ring in both directions.
-pub const STAGED: usize = 132 << 10;
+/// Enough for a stager to use its ring in both directions.
+pub const STAGED: usize = 260 << 10;
 
 fn stager(run: &Run) -> Result<Stager> {
     let builder = Stager::builder(&run.gpu);
