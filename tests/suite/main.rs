@@ -32,6 +32,7 @@ mod ring;
 mod scopes;
 mod staging;
 mod staging_files;
+mod staging_jobs;
 mod surface;
 mod sweep;
 mod texture_lifetimes;
@@ -79,6 +80,7 @@ fn main() -> std::process::ExitCode {
         ring::cases,
         staging::cases,
         staging_files::cases,
+        staging_jobs::cases,
         surface::cases,
         sweep::cases,
         texture_lifetimes::cases,

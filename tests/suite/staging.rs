@@ -1,8 +1,4 @@
-//! Ordinary memory through the stager: results, stream order, sharing and failures.
-
-use std::ops::ControlFlow;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::thread;
+//! Ordinary memory through the stager: results, stream order and failures.
 
 use cuda_pinned::sim::{Failure, Sim};
 use cuda_pinned::{
@@ -24,11 +20,6 @@ cases![
     both(padded_and_zero_sized_elements_make_the_round_trip),
     both(many_pieces_go_in_one_call),
     both(bad_input_is_refused_before_anything_is_enqueued),
-    both(a_busy_stream_does_not_block_other_jobs),
-    both(threads_share_one_stager),
-    both(progress_rises_to_the_total),
-    both(a_job_behind_a_busy_stream_can_be_cancelled),
-    both(a_panicking_watcher_leaves_the_stager_working),
     both(memory_in_flight_outlives_the_stager_and_the_device_buffer),
     both(a_fault_ends_a_job_with_an_error).own_process(),
     sim(each_size_takes_its_own_way),
@@ -42,8 +33,8 @@ cases![
     sim(a_job_finishes_without_worker_threads).own_process(),
 ];
 
-const KIB: usize = 1 << 10;
-const MIB: usize = 1 << 20;
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
 
 /// A small ring, so that modest jobs go round it many times.
 pub fn small(rig: &Rig) -> cuda_pinned::Result<(Stager, Stream)> {
@@ -298,179 +289,6 @@ fn bad_input_is_refused_before_anything_is_enqueued(rig: &Rig) -> Outcome {
     capture.end()?;
     assert_eq!(read_back(&stream, &dev)?, [0; 10]);
     Ok(())
-}
-
-fn a_busy_stream_does_not_block_other_jobs(rig: &Rig) -> Outcome {
-    const LEN: usize = 4 * MIB;
-    let (stager, free) = small(rig)?;
-    let busy = [
-        Stream::new(rig.device())?,
-        Stream::new(rig.device())?,
-        Stream::new(rig.device())?,
-    ];
-    let (source, dev) = (
-        data::random::<u8>(LEN, 8),
-        DeviceBuf::zeroed(rig.device(), 4 * LEN)?,
-    );
-    let part = |index: usize| dev.slice(index * LEN..(index + 1) * LEN).unwrap();
-    let holds = [
-        rig.hold(&busy[0])?,
-        rig.hold(&busy[1])?,
-        rig.hold(&busy[2])?,
-    ];
-    let back = thread::scope(|threads| {
-        let (waiting, all_waiting) = std::sync::mpsc::channel();
-        for (index, stream) in busy.iter().enumerate() {
-            let (stager, source, dev, waiting) = (&stager, &source, part(index), waiting.clone());
-            threads.spawn(move || {
-                // Hearing the same count twice means that the job has all the slots it can get.
-                let (mut last, mut waiting) = (None, Some(waiting));
-                let watcher = |progress| {
-                    if last.replace(progress) == Some(progress) {
-                        waiting.take().inspect(|waiting| waiting.send(()).unwrap());
-                    }
-                    ControlFlow::Continue(())
-                };
-                stager
-                    .uploads(stream)
-                    .slice(source, dev)
-                    .on_progress(watcher)
-                    .run()
-                    .unwrap();
-            });
-        }
-        assert_eq!(all_waiting.iter().take(3).count(), 3);
-        let back = stager
-            .upload(&free, &source, part(3))
-            .and_then(|()| stager.download_vec(&free, part(3)));
-        assert!(holds.iter().all(|hold| !hold.timed_out()));
-        holds.iter().for_each(|hold| hold.release());
-        back
-    })?;
-    data::check(&back, 8)?;
-    for (index, stream) in busy.iter().enumerate() {
-        data::check(&read_back(stream, &part(index))?, 8)?;
-    }
-    Ok(())
-}
-
-fn threads_share_one_stager(rig: &Rig) -> Outcome {
-    let (stager, _) = small(rig)?;
-    thread::scope(|threads| {
-        for seed in 0..12 {
-            let stager = &stager;
-            threads.spawn(move || {
-                let stream = Stream::new(rig.device()).unwrap();
-                for len in [seed * 1000, MIB + seed, 300 * KIB] {
-                    round_trip(stager, &stream, len, (seed + len) as u64).unwrap();
-                }
-            });
-        }
-    });
-    Ok(())
-}
-
-fn progress_rises_to_the_total(rig: &Rig) -> Outcome {
-    let (stager, stream) = small(rig)?;
-    let (mut host, dev) = (vec![1u32; MIB], DeviceBuf::zeroed(rig.device(), MIB)?);
-    let mut heard = [Vec::new(), Vec::new()];
-    let [up, down] = heard.each_mut().map(|heard| {
-        move |progress: cuda_pinned::Progress| {
-            assert_eq!(progress.total, 4 * MIB as u64);
-            heard.push(progress.done);
-            ControlFlow::Continue(())
-        }
-    });
-    stager
-        .uploads(&stream)
-        .slice(&host, &dev)
-        .on_progress(up)
-        .run()?;
-    stager
-        .downloads(&stream)
-        .slice(&dev, &mut host)
-        .on_progress(down)
-        .run()?;
-    for heard in heard {
-        assert!(heard.len() > 4 && heard.is_sorted(), "{heard:?}");
-        assert_eq!(heard.last(), Some(&(4 * MIB as u64)));
-    }
-    Ok(())
-}
-
-fn a_job_behind_a_busy_stream_can_be_cancelled(rig: &Rig) -> Outcome {
-    let (stager, stream) = small(rig)?;
-    let (source, dev) = (
-        data::random::<u8>(4 * MIB, 9),
-        DeviceBuf::zeroed(rig.device(), 4 * MIB)?,
-    );
-    let mut back = vec![0xee; 4 * MIB];
-    let when_stuck = || {
-        let mut last = None;
-        move |progress| match last.replace(progress) == Some(progress) {
-            true => ControlFlow::Break(()),
-            false => ControlFlow::Continue(()),
-        }
-    };
-    let hold = rig.hold(&stream)?;
-    let up = stager
-        .uploads(&stream)
-        .slice(&source, &dev)
-        .on_progress(when_stuck())
-        .run()
-        .unwrap_err();
-    let down = stager
-        .downloads(&stream)
-        .slice(&dev, &mut back)
-        .on_progress(when_stuck())
-        .run()
-        .unwrap_err();
-    assert!(!hold.timed_out());
-    hold.release();
-    assert_eq!(
-        (up.kind(), down.kind()),
-        (ErrorKind::Cancelled, ErrorKind::Cancelled)
-    );
-    assert_eq!(down.transferred(), Some(0));
-    let sent = up.transferred().unwrap() as usize;
-    data::compare(
-        &read_back(&stream, &dev)?,
-        &[&source[..sent], &vec![0; 4 * MIB - sent]].concat(),
-    )?;
-    data::compare(&back, &vec![0xee; 4 * MIB])?;
-    round_trip(&stager, &stream, 2 * MIB, 10)
-}
-
-fn a_panicking_watcher_leaves_the_stager_working(rig: &Rig) -> Outcome {
-    let (stager, stream) = small(rig)?;
-    let (mut host, dev) = (
-        vec![1u8; 4 * MIB],
-        DeviceBuf::zeroed(rig.device(), 4 * MIB)?,
-    );
-    let watcher = |progress: cuda_pinned::Progress| match progress.done {
-        0 => ControlFlow::Continue(()),
-        _ => std::panic::resume_unwind(Box::new(())),
-    };
-    // More rounds than slots, so that losing one in each would show.
-    for _ in 0..9 {
-        let up = || {
-            stager
-                .uploads(&stream)
-                .slice(&host, &dev)
-                .on_progress(watcher)
-                .run()
-        };
-        assert!(catch_unwind(AssertUnwindSafe(up)).is_err());
-        let down = || {
-            stager
-                .downloads(&stream)
-                .slice(&dev, &mut host)
-                .on_progress(watcher)
-                .run()
-        };
-        assert!(catch_unwind(AssertUnwindSafe(down)).is_err());
-    }
-    round_trip(&stager, &stream, 2 * MIB, 11)
 }
 
 fn memory_in_flight_outlives_the_stager_and_the_device_buffer(rig: &Rig) -> Outcome {
