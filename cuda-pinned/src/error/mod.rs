@@ -13,6 +13,14 @@ pub use failed::Failed;
 /// A result whose error is this crate's [`Error`] unless another is named.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// Makes a call whose failure would cost a leak or an abort, up to three times.
+pub(crate) fn insist<T>(mut call: impl FnMut() -> Result<T>) -> Result<T> {
+    (1..3).fold(call(), |last, _| match last {
+        Err(error) if !error.ends_all_work() => call(),
+        settled => settled,
+    })
+}
+
 /// The cause of an [`Error`], for code that reacts to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]

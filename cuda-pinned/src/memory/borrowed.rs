@@ -6,9 +6,8 @@ use super::RegisterFlags;
 use super::pin::Pin;
 use super::registered::pin_slice;
 use crate::device::Device;
-use crate::error::Result;
+use crate::error::{Result, insist};
 use crate::os;
-use crate::runtime::ATTEMPTS;
 
 /// Pins `slice`, read-only, while `work` runs.
 ///
@@ -72,20 +71,14 @@ impl Borrow {
         let Some(pin) = self.0.take() else {
             return Ok(());
         };
-        let mut attempts = 0;
-        loop {
-            attempts += 1;
-            // SAFETY: the closure has ended, and with it every scope that borrowed from it.
-            match unsafe { pin.release() } {
-                Ok(()) => return Ok(()),
-                Err(error) if error.ends_all_work() => {
-                    pin.abandon();
-                    return Err(error);
-                }
-                Err(_) if attempts < ATTEMPTS => {}
-                Err(error) => os::process::abort("borrowed memory cannot be unregistered", &error),
-            }
+        // SAFETY: the closure has ended, and with it every scope that borrowed from it.
+        let released = insist(|| unsafe { pin.release() });
+        match &released {
+            Ok(()) => {}
+            Err(error) if error.ends_all_work() => pin.abandon(),
+            Err(error) => os::process::abort("borrowed memory cannot be unregistered", error),
         }
+        released
     }
 }
 

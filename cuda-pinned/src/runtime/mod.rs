@@ -15,9 +15,6 @@ use crate::error::CudaError;
 
 pub(crate) type Status<T = ()> = Result<T, CudaError>;
 
-/// How often a call is tried when its failure would cost a leak or an abort.
-pub(crate) const ATTEMPTS: usize = 3;
-
 /// A `CUcontext`. Zero means that none is current.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct RawContext(pub usize);

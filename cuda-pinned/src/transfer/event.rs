@@ -3,9 +3,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use crate::device::{Cuda, Device, Reader};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, insist};
 use crate::os::backoff::Backoff;
-use crate::runtime::{ATTEMPTS, EventOptions, RawEvent, RawStream};
+use crate::runtime::{EventOptions, RawEvent, RawStream};
 use crate::sync::unpoisoned;
 
 /// How many events of a kind a device keeps for reuse.
@@ -218,20 +218,14 @@ impl Marker {
         if let Some(outcome) = self.known() {
             return Some(outcome);
         }
-        let mut attempts = 0;
-        loop {
-            attempts += 1;
-            let passed = self.device.enter().and_then(|cuda| {
-                // SAFETY: `self` keeps its event live.
-                cuda.call("cudaEventQuery", |rt| unsafe { rt.event_query(self.raw) })
-            });
-            if matches!(passed, Ok(false)) {
-                return None;
-            }
-            let outcome = Outcome::of(passed.map(drop));
-            if outcome.is_settled() || attempts == ATTEMPTS {
-                return Some(self.conclude(outcome));
-            }
+        let passed = insist(|| {
+            let cuda = self.device.enter()?;
+            // SAFETY: `self` keeps its event live.
+            cuda.call("cudaEventQuery", |rt| unsafe { rt.event_query(self.raw) })
+        });
+        match passed {
+            Ok(false) => None,
+            ended => Some(self.conclude(Outcome::of(ended.map(drop)))),
         }
     }
 

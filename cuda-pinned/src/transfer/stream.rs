@@ -6,8 +6,8 @@ use std::{fmt, mem, ptr};
 use super::parking::Latest;
 use super::{Event, Outcome, Stopped};
 use crate::device::{Cuda, Device};
-use crate::error::{Error, ErrorKind, Failed, Result};
-use crate::runtime::{ATTEMPTS, EventOptions, RawStream};
+use crate::error::{Error, ErrorKind, Failed, Result, insist};
+use crate::runtime::{EventOptions, RawStream};
 use crate::sync::unpoisoned;
 
 /// How a thread waits for the GPU.
@@ -211,11 +211,7 @@ impl Stream {
 
     /// Waits out all the work, for when there is no event to go by.
     pub(crate) fn drain(&self) -> Outcome {
-        let attempt = || Outcome::of(self.enter().and_then(|cuda| self.synchronize_in(&cuda)));
-        (1..ATTEMPTS).fold(
-            attempt(),
-            |last, _| if last.is_settled() { last } else { attempt() },
-        )
+        Outcome::of(insist(|| self.synchronize_in(&self.enter()?)))
     }
 }
 

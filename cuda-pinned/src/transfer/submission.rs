@@ -6,10 +6,10 @@ use std::sync::Arc;
 use super::sealed::{Bind, Token};
 use super::{Event, Outcome, Stream, WaitMode};
 use crate::device::{Cuda, Device, Lease, Region};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, insist};
 use crate::memory::{DeviceView, Pinned};
 use crate::os;
-use crate::runtime::{ATTEMPTS, Direction, RawStream, Runtime, Status};
+use crate::runtime::{Direction, RawStream, Runtime, Status};
 
 /// What work in flight keeps alive besides its host buffer.
 #[derive(Default)]
@@ -295,14 +295,7 @@ impl<'a> Submission<'a> {
     /// An event behind the work so far.
     pub(crate) fn record(&mut self) -> Result<Event> {
         let stream = self.stream;
-        let mut attempts = 0;
-        loop {
-            attempts += 1;
-            match self.cuda().and_then(|cuda| stream.mark(cuda, false)) {
-                Err(error) if !error.ends_all_work() && attempts < ATTEMPTS => {}
-                result => return result,
-            }
-        }
+        insist(|| stream.mark(self.cuda()?, false))
     }
 
     /// Ends the submission. `enqueued` says whether all of it went onto the stream; if not, what
