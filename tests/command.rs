@@ -225,6 +225,8 @@ fn settings_reach_the_benchmarks_that_they_name() {
     ));
     assert_eq!(column(&report["rows"], "bytes"), [4096, 5000, 1024, 1024]);
     assert_eq!(report["rows"][0]["parameters"]["threads"], "2");
+    let one_process = "bench staged --sim --json --set sizes=64 --set also_on_cpus=none";
+    assert_eq!(object(run(one_process))["rows"][0]["bytes"], 64);
 }
 
 #[test]

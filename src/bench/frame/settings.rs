@@ -78,7 +78,10 @@ pub fn validate(assignments: &[Assignment], chosen: &[&Benchmark]) -> Result<()>
             let key = &assignment.key;
             bail!("no chosen benchmark has the setting {key:?}; see `bench --list`");
         }
-        if changed.iter().any(|one| numeric(one.default).is_ok()) {
+        // A word that the simulator's run uses, such as `none`, is good on a GPU too.
+        let takes_numbers =
+            |one: &&Setting| numeric(one.default).is_ok() && one.simulated != assignment.values;
+        if changed.iter().any(takes_numbers) {
             numeric(&assignment.values).with_context(|| format!("--set {assignment}"))?;
         }
     }
