@@ -12,6 +12,7 @@ use crate::harness::Outcome;
 cases![
     both(any_size_and_alignment_makes_the_round_trip),
     both(the_smallest_ring_carries_a_large_job),
+    both(faulting_in_a_new_vec_overwrites_nothing_that_arrived),
     both(an_upload_keeps_its_place_in_the_stream_and_frees_its_source),
     both(a_download_follows_the_work_before_it),
     both(a_pinned_source_is_free_again_on_return),
@@ -26,7 +27,7 @@ cases![
     sim(jobs_of_unknown_fate_leave_slots_for_later_ones).leaks(),
     sim(a_run_of_small_uploads_frees_each_destination_once_it_has_passed),
     both(a_large_job_on_many_threads_makes_the_round_trip),
-    sim(a_gpu_that_reads_pageable_memory_gets_even_tiny_uploads_staged)
+    sim(a_small_source_is_free_again_even_if_the_driver_reads_late)
         .machine(|| Sim::builder().pageable_access(true)),
     sim(pinned_memory_stays_within_the_limit),
     sim(one_stager_serves_two_devices).machine(|| Sim::builder().devices(2)),
@@ -67,7 +68,11 @@ fn any_size_and_alignment_makes_the_round_trip(rig: &Rig) -> Outcome {
         4096,
         16 * KIB,
         16 * KIB + 1,
+        24 * KIB,
+        24 * KIB + 1,
+        32 * KIB + 1,
         128 * KIB + 1,
+        256 * KIB,
         256 * KIB + 1,
         MIB + 17,
         9 * MIB + 4099,
@@ -101,6 +106,26 @@ fn the_smallest_ring_carries_a_large_job(rig: &Rig) -> Outcome {
     }
     let stager = builder.pinned_bytes(16 * KIB).threads(1).build()?;
     round_trip(&stager, &Stream::new(rig.device())?, MIB + 5, 1)
+}
+
+fn faulting_in_a_new_vec_overwrites_nothing_that_arrived(rig: &Rig) -> Outcome {
+    let (stream, len) = (Stream::new(rig.device())?, 17 * MIB + 4097);
+    let dev = DeviceBuf::<u8>::zeroed(rig.device(), len)?;
+    // Faults write zeros, so every one that came late would show.
+    let ones = vec![0xff; len];
+    stream.scope(|s| s.upload(&ones, &dev))?;
+    // Chunks far smaller than a huge page, not a divisor of one, and larger than one.
+    for (pinned, threads) in [(64 * KIB, 3), (6 * MIB, 8), (64 * MIB, 1), (64 * MIB, 16)] {
+        let builder = Stager::builder(rig.device()).pinned_bytes(pinned);
+        let stager = builder.threads(threads).build()?;
+        for len in [4 * MIB, 6 * MIB - 1, len] {
+            data::compare(
+                &stager.download_vec(&stream, dev.slice(..len)?)?,
+                &ones[..len],
+            )?;
+        }
+    }
+    Ok(())
 }
 
 fn an_upload_keeps_its_place_in_the_stream_and_frees_its_source(rig: &Rig) -> Outcome {
@@ -137,7 +162,7 @@ fn a_download_follows_the_work_before_it(rig: &Rig) -> Outcome {
 
 fn a_pinned_source_is_free_again_on_return(rig: &Rig) -> Outcome {
     let (stager, stream) = small(rig)?;
-    for len in [64, 20 * KIB, 2 * MIB] {
+    for len in [64, 20 * KIB, 100 * KIB, 2 * MIB] {
         let dev = DeviceBuf::<u8>::zeroed(rig.device(), len)?;
         let mut pinned = PinnedBuf::from_slice(rig.device(), &data::random(len, 4))?;
         rig.busy(&stream, std::time::Duration::from_millis(20))?;
@@ -353,7 +378,7 @@ fn a_run_of_small_uploads_frees_each_destination_once_it_has_passed(rig: &Rig) -
 
 fn a_large_job_on_many_threads_makes_the_round_trip(rig: &Rig) -> Outcome {
     // The thresholds are lowered, so that one modest job changes its kind of stores on the way.
-    let tuned = [("large_job", 4 * MIB), ("streaming_tail", MIB)];
+    let tuned = [("large_upload", 4 * MIB), ("streaming_tail", MIB)];
     let builder = Stager::builder(rig.device()).threads(12);
     let builder = tuned
         .into_iter()
@@ -401,25 +426,30 @@ fn each_size_takes_its_own_way(rig: &Rig) -> Outcome {
         [
             copies(&[]),
             copies(&ordinary[..64]),
+            copies(&ordinary[..128 * KIB]),
             copies(&pinned),
             copies(&ordinary)
         ],
-        [0, 1, 1, 32]
+        [0, 1, 1, 1, 32]
     );
     Ok(stream.synchronize()?)
 }
 
-fn a_gpu_that_reads_pageable_memory_gets_even_tiny_uploads_staged(rig: &Rig) -> Outcome {
+fn a_small_source_is_free_again_even_if_the_driver_reads_late(rig: &Rig) -> Outcome {
     let (stager, stream) = small(rig)?;
-    let dev = DeviceBuf::zeroed(rig.device(), 64)?;
-    let hold = rig.hold(&stream)?;
-    stager.upload(&stream, &[1u8; 64], dev.slice(..64)?)?;
-    stager.upload(&stream, &[2u8; 32], dev.slice(..32)?)?;
-    hold.release();
-    Ok(data::compare(
-        &read_back(&stream, &dev)?,
-        &[[2; 32], [1; 32]].concat(),
-    )?)
+    for len in [64, 24 * KIB, 100 * KIB] {
+        let (mut source, dev) = (vec![1u8; len], DeviceBuf::zeroed(rig.device(), len)?);
+        let hold = rig.hold(&stream)?;
+        stager.upload(&stream, &source, &dev)?;
+        source.fill(2);
+        stager.upload(&stream, &source[..len / 2], dev.slice(..len / 2)?)?;
+        source.fill(3);
+        assert!(!hold.timed_out());
+        hold.release();
+        let expected = [vec![2; len / 2], vec![1; len / 2]].concat();
+        data::compare(&read_back(&stream, &dev)?, &expected)?;
+    }
+    Ok(())
 }
 
 fn pinned_memory_stays_within_the_limit(rig: &Rig) -> Outcome {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::Method;
 use super::check::Checked;
-use crate::runtime::gather::{LANES, LARGE_TABLE, MAX_THREADS};
+use crate::runtime::gather::LARGE_TABLE;
 
 /// An element of one of a call's buffers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -132,15 +132,17 @@ impl Plan {
     }
 
     /// The threads in each of the kernel's blocks, rounded up to a multiple of 32 and kept within
-    /// 32 to 1024. The default is 512. For this project's benchmark; it can change in any release.
+    /// 32 to 1024. The default is 512.
+    #[cfg(any(test, feature = "__tuning"))]
     #[doc(hidden)]
     pub fn threads_per_block(mut self, threads: u32) -> Self {
+        use crate::runtime::gather::{LANES, MAX_THREADS};
         self.options.threads = threads.clamp(LANES, MAX_THREADS).next_multiple_of(LANES);
         self
     }
 
-    /// The most pieces in one launch of the kernel, kept within 1 and the default of 1360. For this
-    /// project's benchmark; it can change in any release.
+    /// The most pieces in one launch of the kernel, kept within 1 and the default of 1360.
+    #[cfg(any(test, feature = "__tuning"))]
     #[doc(hidden)]
     pub fn pieces_per_launch(mut self, pieces: usize) -> Self {
         self.options.per_launch = pieces.clamp(1, LARGE_TABLE);

@@ -8,6 +8,7 @@ pub(crate) const LINE: usize = 128;
 pub(crate) const TILE: usize = 2048;
 pub(crate) const SMALL_TABLE: usize = 128;
 pub(crate) const LARGE_TABLE: usize = 1360;
+#[cfg(any(test, feature = "sim", feature = "__tuning"))]
 pub(crate) const MAX_THREADS: u32 = 1024;
 pub(crate) const LANES: u32 = 32;
 
@@ -36,7 +37,7 @@ pub(crate) struct Launch<'a> {
     /// From 1 to [`LARGE_TABLE`] of them.
     pub entries: &'a [Entry],
     pub blocks: u32,
-    /// A multiple of [`LANES`], up to [`MAX_THREADS`].
+    /// A multiple of [`LANES`], up to `MAX_THREADS`.
     pub threads: u32,
 }
 

@@ -70,8 +70,6 @@ pub(crate) struct Properties {
     pub image_limits: image::Limits,
     pub can_register: bool,
     pub can_register_read_only: bool,
-    /// The GPU can read unpinned memory, so a copy from it may outlast the call.
-    pub reads_pageable_memory: bool,
     pub has_memory_pools: bool,
 }
 

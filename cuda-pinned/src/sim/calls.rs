@@ -129,7 +129,6 @@ impl Runtime for Simulator {
                 image_limits: super::image::LIMITS,
                 can_register: options.host_register,
                 can_register_read_only: options.host_register && options.read_only_register,
-                reads_pageable_memory: options.pageable_access,
                 has_memory_pools: true,
             })
         })

@@ -18,6 +18,24 @@ const MIB: usize = 1 << 20;
 /// The fewest slots that keep one half for streams that are not busy, with two in each half.
 const FEWEST_SLOTS: usize = 4;
 
+/// The kinds of job that are tuned apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Work {
+    Up,
+    Down,
+    /// Into pages that are not there yet. Their faults, and not the link, set the speed.
+    DownFresh,
+}
+
+impl Work {
+    pub fn direction(self) -> Direction {
+        match self {
+            Self::Up => Direction::Up,
+            Self::Down | Self::DownFresh => Direction::Down,
+        }
+    }
+}
+
 /// The constants of the tuned path. `cuda-pinned bench staged-tuning` measures each.
 #[derive(Clone, Debug)]
 pub(super) struct Tuning {
@@ -31,18 +49,24 @@ pub(super) struct Tuning {
     pub grain: usize,
     /// A job gets one worker for each so many bytes.
     pub bytes_per_worker: usize,
-    /// Up to this size the driver's own staging of an upload is as fast as ours.
+    /// Up to this size the driver puts an upload's bytes into its command, and a slot gains nothing.
     pub plain_upload: usize,
+    /// Above that and up to this, an upload goes through one slot, with no pipeline.
+    pub small_upload: usize,
     /// Up to this size a download goes through one slot, with no pipeline.
     pub small_download: usize,
     /// Above that and below this, the driver's own staging of a download is the faster.
     pub plain_download: usize,
-    /// Copies coming down fill the link with this many threads, and slow it with more.
+    /// This many threads fill the link coming down while they demote. More only cost CPU time.
     pub download_threads: usize,
+    /// With fewer than that, a download of this size is faster on threads that do not demote.
+    pub large_download: usize,
+    /// It then takes this many, which fill the link and are too few to demote.
+    pub large_download_threads: usize,
     /// The widest vectors to use. Zero is `memcpy`.
     pub vector_bits: usize,
     /// An upload of this size goes round the ring often enough to push it out of the cores' caches.
-    pub large_job: usize,
+    pub large_upload: usize,
     /// A large upload with this many threads uses ordinary stores. The CPU then runs a whole ring
     /// ahead, so the GPU reads from the shared cache, which beats reading from memory.
     pub cached_threads: usize,
@@ -62,12 +86,15 @@ impl Default for Tuning {
             least_chunk: 128 * KIB,
             grain: 256 * KIB,
             bytes_per_worker: 128 * KIB,
-            plain_upload: 256 * KIB,
+            plain_upload: 24 * KIB,
+            small_upload: 256 * KIB,
             small_download: 32 * KIB,
             plain_download: 256 * KIB,
-            download_threads: 10,
+            download_threads: 12,
+            large_download: 16 * MIB,
+            large_download_threads: 6,
             vector_bits: 512,
-            large_job: 128 * MIB,
+            large_upload: 128 * MIB,
             cached_threads: 12,
             streaming_tail: 32 * MIB,
             demoting_threads: 8,
@@ -76,21 +103,23 @@ impl Default for Tuning {
 }
 
 impl Tuning {
+    /// How many of the stager's `threads` a job of `bytes` may use.
+    pub fn threads(&self, work: Work, bytes: usize, threads: usize) -> usize {
+        match work {
+            Work::Down if threads >= self.download_threads => self.download_threads,
+            Work::Down if bytes >= self.large_download => threads.min(self.large_download_threads),
+            _ => threads,
+        }
+    }
+
     /// For a copy that is followed by `left` more of a job's `bytes`.
-    pub fn copier(
-        &self,
-        direction: Direction,
-        (bytes, left): (usize, usize),
-        threads: usize,
-    ) -> Copier {
-        let large = bytes >= self.large_job;
-        let stores = match direction {
-            Direction::Up
-                if large && threads >= self.cached_threads && left >= self.streaming_tail =>
-            {
+    pub fn copier(&self, work: Work, (bytes, left): (usize, usize), threads: usize) -> Copier {
+        let large = bytes >= self.large_upload;
+        let stores = match work {
+            Work::Up if large && threads >= self.cached_threads && left >= self.streaming_tail => {
                 return Copier::PLAIN;
             }
-            Direction::Down if threads >= self.demoting_threads => Stores::StreamingAndDemoting,
+            Work::Down if threads >= self.demoting_threads => Stores::StreamingAndDemoting,
             _ => Stores::Streaming,
         };
         Copier::widest(self.vector_bits, stores)
@@ -145,8 +174,8 @@ impl StagerBuilder {
         }
     }
 
-    /// Sets a constant of the tuned path, for this project's benchmark. The names can change in
-    /// any release. `None` if there is no such name.
+    /// Sets a constant of the tuned path. `None` if there is no such name.
+    #[cfg(feature = "__tuning")]
     #[doc(hidden)]
     pub fn tune(mut self, name: &str, value: usize) -> Option<Self> {
         let tuning = &mut self.tuning;
@@ -158,11 +187,14 @@ impl StagerBuilder {
             "grain" => tuning.grain = value,
             "bytes_per_worker" => tuning.bytes_per_worker = value.max(1),
             "plain_upload" => tuning.plain_upload = value,
+            "small_upload" => tuning.small_upload = value,
             "small_download" => tuning.small_download = value,
             "plain_download" => tuning.plain_download = value,
             "download_threads" => tuning.download_threads = value.max(1),
+            "large_download" => tuning.large_download = value,
+            "large_download_threads" => tuning.large_download_threads = value.max(1),
             "vector_bits" => tuning.vector_bits = value,
-            "large_job" => tuning.large_job = value,
+            "large_upload" => tuning.large_upload = value,
             "streaming_tail" => tuning.streaming_tail = value,
             "demoting_threads" => tuning.demoting_threads = value,
             "cached_threads" => tuning.cached_threads = value,

@@ -7,12 +7,14 @@ use std::sync::Arc;
 use std::{ptr, slice};
 
 use super::Stager;
+use super::builder::Work;
 use super::chunk::{Segment, Shape};
 use super::file;
 use super::pipeline::{self, Piece, Pipeline, Watcher, shape_of_memory};
 use super::slots::Lease;
-use super::tasks::Batch;
+use super::tasks::{Batch, Task};
 use crate::error::{Error, Result};
+use crate::os::HUGE_PAGE;
 use crate::runtime::Direction;
 use crate::transfer::{Event, Stream, Submission};
 
@@ -21,6 +23,8 @@ const WRITER_DEPTH: usize = 3;
 
 pub(super) enum Sink<'a> {
     Memory(usize),
+    /// Memory whose pages are not there yet, and whose contents do not matter.
+    Fresh(usize),
     File(&'a File, u64),
     Writer(Box<dyn Write + 'a>),
 }
@@ -55,26 +59,25 @@ pub(super) unsafe fn run<'a>(
     watcher: Option<&mut Watcher<'a>>,
 ) -> Result<()> {
     let shape = |piece: &Piece<Sink<'_>>| match piece.host {
-        Sink::Memory(address) => shape_of_memory(stream, (address, piece.bytes), Direction::Down),
+        Sink::Memory(address) | Sink::Fresh(address) => {
+            shape_of_memory(stream, (address, piece.bytes), Direction::Down)
+        }
         Sink::File(..) | Sink::Writer(_) => Ok(Shape::Alone),
     };
     let shapes = pieces
         .iter()
         .map(|piece| Ok((piece.bytes, shape(piece)?)))
         .collect::<Result<_>>()?;
+    let fresh = pieces
+        .iter()
+        .any(|piece| matches!(piece.host, Sink::Fresh(_)));
+    let work = if fresh { Work::DownFresh } else { Work::Down };
     // Out here, so that on every way out the slots go back only after the workers have left.
     let mut chunks = VecDeque::new();
-    pipeline::run(
-        (stager, Direction::Down),
-        bound,
-        stream,
-        shapes,
-        watcher,
-        |pipeline| {
-            // SAFETY: the caller's promise, and `chunks` outlives the workers.
-            unsafe { lead(pipeline, pieces, &mut chunks) }
-        },
-    )
+    pipeline::run((stager, work), bound, stream, shapes, watcher, |pipeline| {
+        // SAFETY: the caller's promise, and `chunks` outlives the workers.
+        unsafe { lead(pipeline, pieces, &mut chunks) }
+    })
 }
 
 /// # Safety
@@ -103,8 +106,10 @@ unsafe fn lead(
         }
         if let Some(chunk) = chunks.get(arrived) {
             // What is written cannot be taken back, so all before it is finished first.
-            let writes = !matches!(pieces[chunk.segments[0].piece].host, Sink::Memory(_));
-            if let Some(outcome) = (arrived == 0 || !writes)
+            let host = &pieces[chunk.segments[0].piece].host;
+            let writes = matches!(host, Sink::File(..) | Sink::Writer(_));
+            // Its batch so far is the faults, which must not land on what has been copied.
+            if let Some(outcome) = ((arrived == 0 || !writes) && chunk.batch.is_done())
                 .then(|| chunk.arrival.poll())
                 .flatten()
             {
@@ -139,17 +144,22 @@ unsafe fn request(
     segments: Vec<Segment>,
     slot: Option<Lease>,
 ) -> Result<Chunk> {
+    let batch = Arc::default();
     let (slot, arrival) = match slot {
         Some(slot) => {
             // The device's bytes may be another type's padding.
             slot.taint();
             // SAFETY: a `Chunk` touches its slot only after the event, and cools it if dropped.
             let (slot, event) = unsafe { pipeline.send(pieces, &segments, slot) }?;
+            for segment in &segments {
+                // SAFETY: the caller's promise, and the chunk is emptied after those before it.
+                unsafe { fault_in(pipeline, &pieces[segment.piece], segment, &batch) };
+            }
             (Some(slot), event)
         }
         None => {
             let piece = &pieces[segments[0].piece];
-            let Sink::Memory(address) = piece.host else {
+            let (Sink::Memory(address) | Sink::Fresh(address)) = piece.host else {
                 unreachable!("only memory is pinned")
             };
             // SAFETY: the caller says that the memory is valid and otherwise unused for the job.
@@ -162,8 +172,35 @@ unsafe fn request(
         segments,
         slot,
         arrival,
-        batch: Arc::default(),
+        batch,
     })
+}
+
+/// Has the workers fault in the huge pages that begin in a fresh segment, while it is on its way.
+/// Each goes to one thread: several that met in a page would each clear one.
+///
+/// # Safety
+/// As [`run`]. Nothing is copied into this segment or a later one before `batch` is done.
+unsafe fn fault_in(
+    pipeline: &Pipeline<'_, '_>,
+    piece: &Piece<Sink<'_>>,
+    segment: &Segment,
+    batch: &Arc<Batch>,
+) {
+    let Sink::Fresh(start) = piece.host else {
+        return;
+    };
+    let mut address = match segment.offset {
+        0 => start,
+        offset => (start + offset).next_multiple_of(HUGE_PAGE),
+    };
+    while address < start + segment.offset + segment.bytes {
+        let bytes = (HUGE_PAGE - address % HUGE_PAGE).min(start + piece.bytes - address);
+        // SAFETY: the range lies in the piece, in this segment and later ones, and in no other
+        // task of this kind.
+        unsafe { pipeline.post(Task::FaultIn { address, bytes }, batch) };
+        address += bytes;
+    }
 }
 
 /// # Safety
@@ -185,7 +222,7 @@ unsafe fn empty(
         };
         let piece = &mut pieces[segment.piece];
         let (call, written) = match &mut piece.host {
-            Sink::Memory(address) => {
+            Sink::Memory(address) | Sink::Fresh(address) => {
                 // SAFETY: the segment lies in the slot and in its piece, and no other meets it.
                 unsafe {
                     pipeline.post_copy(from, *address + segment.offset, segment.bytes, &chunk.batch)

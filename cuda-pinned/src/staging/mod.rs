@@ -13,6 +13,7 @@ mod jobs;
 mod pipeline;
 mod ring;
 mod slots;
+mod small;
 mod stager;
 mod tasks;
 mod upload;

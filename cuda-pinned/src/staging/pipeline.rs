@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
+use super::builder::Work;
 use super::chunk::{Cutter, Segment, Shape};
 use super::file::BLOCK;
 use super::slots::Lease;
@@ -31,6 +32,16 @@ pub(super) struct Piece<H> {
     pub bytes: usize,
 }
 
+impl<H> Piece<H> {
+    pub fn map<G>(self, host: impl FnOnce(H) -> G) -> Piece<G> {
+        Piece {
+            host: host(self.host),
+            device: self.device,
+            bytes: self.bytes,
+        }
+    }
+}
+
 pub(super) struct Pipeline<'p, 'a> {
     pub stager: &'a Stager,
     pub stream: &'a Stream,
@@ -38,7 +49,7 @@ pub(super) struct Pipeline<'p, 'a> {
     /// The leading bytes of the job that are done.
     pub done: u64,
     total: u64,
-    direction: Direction,
+    work: Work,
     tasks: &'p Tasks<'a>,
     crew: &'p Crew<'p>,
     /// The threads on the job, the leader included.
@@ -68,7 +79,7 @@ impl Drop for Counted<'_> {
 ///
 /// What tasks use must outlive this call: workers are gone only once it returns.
 pub(super) fn run<'a>(
-    (stager, direction): (&'a Stager, Direction),
+    (stager, work): (&'a Stager, Work),
     mut bound: Submission<'_>,
     stream: &'a Stream,
     shapes: Vec<(usize, Shape)>,
@@ -83,10 +94,7 @@ pub(super) fn run<'a>(
     let shared = size(|shape| matches!(shape, Shape::Packed | Shape::Blocks(_)));
     let calls_back = watcher.is_some() || size(|shape| shape == Shape::Alone) > 0;
     let (tuning, runtime) = (stager.tuning(), stager.device().runtime());
-    let threads = match direction {
-        Direction::Up => stager.threads(),
-        Direction::Down => stager.threads().min(tuning.download_threads),
-    };
+    let threads = tuning.threads(work, shared, stager.threads());
     let workers = (shared / tuning.bytes_per_worker).min(threads - 1);
     let blocks = |bytes: usize| (bytes / BLOCK).max(1) * BLOCK;
     let chunk_bytes = (staged / tuning.chunks).max(tuning.least_chunk);
@@ -114,7 +122,7 @@ pub(super) fn run<'a>(
             cutter: Cutter::new(shapes),
             done: 0,
             total: total as u64,
-            direction,
+            work,
             tasks: &tasks,
             crew,
             threads: workers + 1,
@@ -127,7 +135,8 @@ pub(super) fn run<'a>(
             heard: (0, None),
             backoff: Backoff::new(),
         };
-        // They wake while the leader does its earliest CUDA calls.
+        // They wake while the leader does its earliest CUDA calls. Waking them after those, or
+        // having one wake the rest, measured a tenth to a quarter slower.
         crew.call();
         let led = lead(&mut pipeline).and(pipeline.return_borrows());
         (led.and_then(|()| pipeline.tell_watcher()), pipeline.done)
@@ -168,12 +177,10 @@ impl<'a> Pipeline<'_, 'a> {
         })
     }
 
-    /// Half of the slots are kept for streams that have been seen to move. Slots that are sent to
-    /// a busy stream stay there, and must not run out for everyone else.
     fn take_slot(&mut self) -> Result<Option<Lease>> {
         let slots = self.stager.slots();
         if !self.gate.as_ref().is_some_and(Event::is_done) {
-            let slot = slots.take(slots.count() / 2)?;
+            let slot = slots.take_spare()?;
             if slot.is_none() && self.gate.is_none() {
                 self.gate = Some(self.stream.mark(&self.stream.enter()?, false)?);
             }
@@ -202,7 +209,7 @@ impl<'a> Pipeline<'_, 'a> {
             );
             // SAFETY: the segment lies in the slot and in its piece, whose device memory stays
             // bound until after this copy. The caller keeps the slot.
-            unsafe { submission.copy(self.direction, host, device, segment.bytes) }
+            unsafe { submission.copy(self.work.direction(), host, device, segment.bytes) }
         });
         let (slot, work) = slot
             .submitted(submission.finish(enqueued))
@@ -223,9 +230,9 @@ impl<'a> Pipeline<'_, 'a> {
     ) -> Result<Event> {
         let (host, device) = (host + segment.offset, piece.device + segment.offset);
         let mut submission = Submission::new(self.stream);
-        let enqueued = submission.host(host, self.direction).and_then(|_| {
+        let enqueued = submission.host(host, self.work.direction()).and_then(|_| {
             // SAFETY: the caller vouches for both ranges, and `return_borrows` waits for the copy.
-            unsafe { submission.copy(self.direction, host, device, segment.bytes) }
+            unsafe { submission.copy(self.work.direction(), host, device, segment.bytes) }
         });
         let work = submission.finish(enqueued).map_err(Stopped::or_abort)?;
         self.borrowed.follow(work);
@@ -246,10 +253,7 @@ impl<'a> Pipeline<'_, 'a> {
             self.total as usize,
             (self.total - self.cutter.position()) as usize,
         );
-        let copier = self
-            .stager
-            .tuning()
-            .copier(self.direction, job, self.threads);
+        let copier = self.stager.tuning().copier(self.work, job, self.threads);
         for start in (0..bytes).step_by(self.grain) {
             let bytes = self.grain.min(bytes - start);
             let task = Task::Copy {

@@ -80,6 +80,12 @@ impl Slots {
         self.stride
     }
 
+    /// A slot for a stream that may be busy, where it would stay. Half of the slots are kept for
+    /// streams that have been seen to move.
+    pub fn take_spare(self: &Arc<Self>) -> Result<Option<Lease>> {
+        self.take(self.count() / 2)
+    }
+
     /// A slot, if more than `reserve` are free. It fails once every slot is lost.
     pub fn take(self: &Arc<Self>, reserve: usize) -> Result<Option<Lease>> {
         self.device.refuse_if_forked()?;

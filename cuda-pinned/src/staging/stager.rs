@@ -1,32 +1,25 @@
-use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::{fmt, ptr};
 
 use super::builder::Tuning;
-use super::copy::Copier;
 use super::download::{self, Sink};
 use super::pipeline::Piece;
 use super::slots::Slots;
 use super::upload::{self, Source};
-use super::{DownloadJob, StagerBuilder, UploadJob};
+use super::{DownloadJob, StagerBuilder, UploadJob, small};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout_of;
 use crate::os::{self, Claim, HUGE_PAGE};
-use crate::runtime::{Direction, Location};
+use crate::runtime::Direction;
 use crate::transfer::sealed::Token;
-use crate::transfer::{
-    DeviceDestination, DeviceSource, Stopped, Stream, Submission, require_equal_lengths,
-};
-
-/// Copying this many bytes once more costs less than asking whether they are pinned.
-const TINY: usize = 16 << 10;
+use crate::transfer::{DeviceDestination, DeviceSource, Stream, Submission, require_equal_lengths};
 
 /// Moves ordinary memory and files to and from the GPU at the speed of pinned memory.
 ///
 /// Several threads copy through a small ring of pinned memory while the link carries the chunks
-/// before. Tiny copies and memory that is pinned already go straight to the driver.
+/// before. Small copies take a shorter way, and memory that is pinned already is copied directly.
 ///
 /// Make one and keep it. Clones share the ring, any number of threads can use it at once, and a
 /// job that waits for a busy stream does not hold up the others. It serves streams of every
@@ -79,8 +72,8 @@ impl Stager {
     /// Copies `source` to the device, in the order of `stream`. When it returns the source is free
     /// again, and the end of the copy may still be in flight.
     ///
-    /// It waits for the stream's earlier work if `source` is pinned or does not fit the ring, and
-    /// the driver may wait for a small one.
+    /// It waits for the stream's earlier work if `source` is pinned or does not fit the ring. The
+    /// driver may also wait for one of up to 24 KiB.
     ///
     /// # Errors
     /// [`ErrorKind::LengthMismatch`], [`ErrorKind::WrongDevice`] and [`ErrorKind::Capturing`]
@@ -101,49 +94,20 @@ impl Stager {
         }
         let mut submission = self.submission(stream)?;
         let device = destination.bind(&mut submission)?;
-        let address = source.as_ptr().expose_provenance();
-        if bytes <= self.tuning().plain_upload
-            && !stream.device().properties().reads_pageable_memory
-        {
-            // Pinned memory would be read after the call. The stack is known to be pageable.
-            let mut stack = [MaybeUninit::<u8>::uninit(); TINY];
-            let pageable = if let Some(stack) = stack.get_mut(..bytes) {
-                // SAFETY: both ranges have `bytes`.
-                unsafe {
-                    stack
-                        .as_mut_ptr()
-                        .copy_from_nonoverlapping(source.as_ptr().cast(), bytes)
-                };
-                Some(stack.as_ptr().expose_provenance())
-            } else {
-                // Another thread may yet pin a shared source. That pin then keeps the bytes as
-                // they are, and waits for this copy.
-                let ours = submission.host(address, Direction::Up)?.is_some();
-                (!ours && submission.cuda()?.locate(address)? == Location::Pageable)
-                    .then_some(address)
-            };
-            if let Some(pageable) = pageable {
-                // SAFETY: the device memory is bound and as long. The driver is done with memory
-                // that the GPU cannot read by the time that its call returns.
-                let enqueued = unsafe { submission.copy(Direction::Up, pageable, device, bytes) };
-                let in_flight = submission.finish(enqueued).map_err(|stopped| stopped.error);
-                return in_flight.map(|work| stream.detach_small(work));
-            }
-        }
-        let host = Source::Memory(address);
+        let piece = Piece {
+            host: source.as_ptr().expose_provenance(),
+            device,
+            bytes,
+        };
         // SAFETY: the device memory is bound, and the source is borrowed for the call.
         unsafe {
-            upload::run(
-                self,
-                submission,
-                stream,
-                &mut [Piece {
-                    host,
-                    device,
-                    bytes,
-                }],
-                None,
-            )
+            match small::Upload::choose(self, &mut submission, &piece)? {
+                Some(way) => way.run(self, submission, piece),
+                None => {
+                    let pieces = &mut [piece.map(Source::Memory)];
+                    upload::run(self, submission, stream, pieces, None)
+                }
+            }
         }
     }
 
@@ -162,7 +126,7 @@ impl Stager {
         destination: &mut [T],
     ) -> Result<()> {
         // SAFETY: the destination is borrowed exclusively for the call.
-        unsafe { self.download_into(stream, source, destination) }
+        unsafe { self.download_into(stream, source, destination, Sink::Memory) }
     }
 
     /// As [`download`](Self::download), into a new `Vec`. Its pages are huge ones where the system
@@ -189,14 +153,14 @@ impl Stager {
             )
             .with_bytes(bytes)
         })?;
-        if let Some(_claim) = claim {
+        let mut sink: fn(_) -> _ = Sink::Memory;
+        if claim.is_some() {
             let (runtime, address) = (
                 self.device().runtime(),
                 values.as_mut_ptr().expose_provenance(),
             );
             _ = os::advise_huge(runtime, address, bytes);
-            // SAFETY: the range is the vector's spare capacity.
-            unsafe { os::fault_in(runtime, address, bytes, Some(self.threads())) };
+            sink = Sink::Fresh;
         }
         // SAFETY: the capacity is ours, and a download that succeeds writes all `len` elements.
         unsafe {
@@ -204,6 +168,7 @@ impl Stager {
                 stream,
                 source,
                 ptr::slice_from_raw_parts_mut(values.as_mut_ptr(), len),
+                sink,
             )?;
             values.set_len(len);
         }
@@ -217,6 +182,7 @@ impl Stager {
         stream: &Stream,
         source: impl DeviceSource<T>,
         destination: *mut [T],
+        sink: fn(usize) -> Sink<'static>,
     ) -> Result<()> {
         require_equal_lengths(destination.len(), source.elements(Token(())))?;
         let (address, bytes) = (
@@ -229,47 +195,19 @@ impl Stager {
         let mut submission = self.submission(stream)?;
         submission.host(address, Direction::Down)?;
         let device = source.bind(&mut submission)?;
-        let small = bytes <= self.tuning().small_download.min(self.slots().slot_bytes());
-        if small || bytes < self.tuning().plain_download {
-            let pin = if bytes > TINY {
-                submission.pin_at(address, Direction::Down)?
-            } else {
-                None
-            };
-            // The driver refuses a range that runs out of its registration.
-            if pin.map_or(!small && bytes > TINY, |pin| pin.holds(address, bytes)) {
-                // SAFETY: the device memory is bound and holds valid elements, and `complete` waits.
-                let enqueued = unsafe { submission.copy(Direction::Down, address, device, bytes) };
-                return submission.complete(enqueued).map_err(Stopped::or_abort);
-            }
-            // Even for 64 bytes this measured faster than the driver's own staging.
-            if small && let Some(slot) = self.slots().take(self.slots().count() / 2)? {
-                slot.taint();
-                // SAFETY: the device memory is bound, and the slot is kept until the copy has ended.
-                let enqueued =
-                    unsafe { submission.copy(Direction::Down, slot.address(), device, bytes) };
-                let (slot, ()) = slot
-                    .submitted(submission.complete(enqueued))
-                    .map_err(|(_, error)| error)?;
-                let copier = if bytes > TINY {
-                    self.tuning().copier(Direction::Down, (bytes, 0), 1)
-                } else {
-                    Copier::PLAIN
-                };
-                let arrived = ptr::with_exposed_provenance::<u8>(slot.address());
-                // SAFETY: the slot holds `bytes` of valid elements, for the caller's destination.
-                unsafe { copier.copy(arrived, destination.cast(), bytes) };
-                return Ok(());
-            }
-        }
         let piece = Piece {
-            host: Sink::Memory(address),
+            host: address,
             device,
             bytes,
         };
         // SAFETY: the device memory is bound and holds valid elements, and the caller vouches for
         // the destination.
-        unsafe { download::run(self, submission, stream, &mut [piece], None) }
+        unsafe {
+            match small::Download::choose(self, &mut submission, &piece)? {
+                Some(way) => way.run(self, submission, piece),
+                None => download::run(self, submission, stream, &mut [piece.map(sink)], None),
+            }
+        }
     }
 
     /// Starts a list of pieces to upload in one go, from memory, files and readers.

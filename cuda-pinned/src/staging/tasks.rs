@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use super::copy::Copier;
 use super::file;
 use crate::error::Error;
+use crate::os;
 use crate::runtime::Runtime;
 use crate::sync::unpoisoned;
 
@@ -46,6 +47,8 @@ pub(super) enum Task<'a> {
         to: usize,
         bytes: usize,
     },
+    /// Overwrites a byte in each page.
+    FaultIn { address: usize, bytes: usize },
     Read {
         from: (&'a File, u64),
         to: usize,
@@ -123,6 +126,10 @@ impl<'a> Tasks<'a> {
                 // SAFETY: the poster vouched for both ranges.
                 unsafe { copier.copy(from, to, bytes) };
             }
+            // SAFETY: the poster vouched for the range.
+            Task::FaultIn { address, bytes } => unsafe {
+                os::fault_in(self.runtime, address, bytes, Some(1));
+            },
             Task::Read {
                 from,
                 to,

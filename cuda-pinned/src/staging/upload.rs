@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::{ptr, slice};
 
 use super::Stager;
+use super::builder::Work;
 use super::chunk::{Segment, Shape};
 use super::file::{self, BLOCK};
 use super::pipeline::{self, Piece, Pipeline, Watcher, shape_of_memory};
@@ -58,7 +59,7 @@ pub(super) unsafe fn run<'a>(
     // Out here, so that on every way out the slots go back only after the workers have left.
     let mut filling = VecDeque::new();
     pipeline::run(
-        (stager, Direction::Up),
+        (stager, Work::Up),
         bound,
         stream,
         shapes,

@@ -1,6 +1,6 @@
 //! The one way that work gets onto a stream.
 
-use std::mem;
+use std::mem::{self, MaybeUninit};
 use std::sync::Arc;
 
 use super::sealed::{Bind, Token};
@@ -16,6 +16,8 @@ use crate::runtime::{Direction, RawStream, Runtime, Status};
 pub(crate) struct Kept {
     leases: Vec<Lease>,
     owners: Vec<Arc<dyn Send + Sync>>,
+    /// Apart from the owners, since any thread may free it at any time.
+    scratch: Vec<MaybeUninit<u8>>,
     /// What a leak of the owners would lose.
     pub bytes: usize,
 }
@@ -39,6 +41,9 @@ impl Kept {
             self.leases.reserve(self.leases.len());
         }
         self.leases.extend(other.leases);
+        if other.scratch.capacity() > 0 {
+            self.add(Arc::new(other.scratch), 0);
+        }
         other
             .owners
             .into_iter()
@@ -47,7 +52,7 @@ impl Kept {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.owners.is_empty() && self.leases.is_empty()
+        self.owners.is_empty() && self.leases.is_empty() && self.scratch.capacity() == 0
     }
 
     /// Whether dropping this would release something, as far as can be told without a lock.
@@ -167,6 +172,14 @@ impl<'a> Submission<'a> {
     /// Keeps `owner` alive until the work has ended.
     pub(crate) fn keep(&mut self, owner: Arc<dyn Send + Sync>, bytes: usize) {
         self.kept.add(owner, bytes);
+    }
+
+    /// The address of `bytes` of ordinary memory that last until the work has ended. Once only.
+    pub(crate) fn scratch(&mut self, bytes: usize) -> usize {
+        assert_eq!(self.kept.scratch.capacity(), 0, "the scratch may be in use");
+        self.kept.scratch = Vec::with_capacity(bytes);
+        self.kept.bytes = self.kept.bytes.saturating_add(bytes);
+        self.kept.scratch.as_mut_ptr().expose_provenance()
     }
 
     #[cfg(feature = "cudarc")]

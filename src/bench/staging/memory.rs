@@ -23,6 +23,9 @@ pub const BENCHMARK: Benchmark = Benchmark {
     run,
 };
 
+/// Long enough for the workers to fall asleep.
+pub(super) const IDLE: Duration = Duration::from_millis(3);
+
 fn run(cx: &Context) -> Result<()> {
     let (sizes, largest) = sizes(cx)?;
     {
@@ -54,7 +57,7 @@ fn run(cx: &Context) -> Result<()> {
                         (&ground, &stager),
                         name,
                         (bytes, 1),
-                        Duration::from_millis(3),
+                        IDLE,
                     )?)?;
                 }
             }

@@ -1,12 +1,12 @@
 //! The stager's constants, a few at a time, beside the defaults.
 #![forbid(unsafe_code)]
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, bail};
 use cuda_pinned::Stager;
 
-use super::memory::turn;
-use super::{Ground, rounds, sizes};
-use crate::bench::frame::{Benchmark, Context, Row, Setting, interleave, number};
+use super::memory::{IDLE, turn};
+use super::{Ground, compare, rounds, sizes};
+use crate::bench::frame::{Benchmark, Context, Row, Setting, Watch, interleave, number};
 
 pub const BENCHMARK: Benchmark = Benchmark {
     name: "staged-tuning",
@@ -18,11 +18,15 @@ pub const BENCHMARK: Benchmark = Benchmark {
             "threads:4,threads:8,vector_bits:0",
             "depth:2+threads:3",
         ),
-        Setting::new("directions", "up,down", "up,down"),
+        Setting::new("works", "up,down", WORKS),
         Setting::new("rounds", "3", "1"),
     ],
     run,
 };
+
+/// The `idle` ones are single copies with the workers asleep. `down-cached` is such a copy into
+/// memory that was just written, and `down-new` goes into a new `Vec`.
+const WORKS: &str = "up,down,up-idle,down-idle,down-cached,down-new";
 
 /// A stager with the changes that `variant` names.
 pub(super) fn stager(cx: &Context, variant: &str) -> Result<Stager> {
@@ -48,31 +52,48 @@ fn run(cx: &Context) -> Result<()> {
     let (ground, default) = (Ground::new(cx, largest)?, Stager::new(cx.device())?);
     for variant in cx.words("variants")? {
         let stagers = [&stager(cx, variant)?, &default];
-        for direction in cx.words("directions")? {
-            anyhow::ensure!(
-                ["up", "down"].contains(&direction),
-                "{direction:?} is neither up nor down"
-            );
+        for work in cx.words("works")? {
             for &bytes in &sizes {
-                let repeats = ground.repeats(bytes);
+                let repeats = match work {
+                    "up" | "down" => ground.repeats(bytes),
+                    _ => 1,
+                };
                 let [changed, default] = interleave(rounds(cx, bytes)?, |way, watch| {
-                    turn(
-                        &ground,
-                        stagers[way],
-                        direction == "up",
-                        (bytes, repeats),
-                        watch,
-                    )
+                    work_once(&ground, stagers[way], work, (bytes, repeats), watch)
                 })?;
-                let row = Row::speed(
-                    direction,
-                    bytes,
-                    &changed.per(repeats),
-                    &default.per(repeats),
-                );
+                let row = Row::speed(work, bytes, &changed.per(repeats), &default.per(repeats));
                 cx.report(row.against("the defaults").with("variant", Some(variant)))?;
             }
         }
     }
     Ok(())
+}
+
+fn work_once(
+    ground: &Ground,
+    stager: &Stager,
+    work: &str,
+    job @ (bytes, _): (usize, usize),
+    watch: &mut Watch,
+) -> Result<()> {
+    if !["up", "down"].contains(&work) {
+        std::thread::sleep(IDLE);
+    }
+    let (stream, mirror) = (&ground.stream, ground.mirror.slice(..bytes)?);
+    let expected = &ground.source[..bytes];
+    match work {
+        "up" | "up-idle" => turn(ground, stager, true, job, watch),
+        "down" | "down-idle" => turn(ground, stager, false, job, watch),
+        "down-cached" => {
+            let back = &mut ground.back.borrow_mut()[..bytes];
+            back.fill(0);
+            watch.time(|| stager.download(stream, &mirror, back))?;
+            compare(back, expected)
+        }
+        "down-new" => compare(
+            &watch.time(|| stager.download_vec(stream, &mirror))?,
+            expected,
+        ),
+        _ => bail!("there is no work {work:?}; there are: {WORKS}"),
+    }
 }

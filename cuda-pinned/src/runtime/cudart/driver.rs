@@ -158,7 +158,6 @@ impl Driver {
             image_limits: self.image_limits(device)?,
             can_register: has(cudaDeviceAttr::cudaDevAttrHostRegisterSupported)?,
             can_register_read_only: has(cudaDeviceAttr::cudaDevAttrHostRegisterReadOnlySupported)?,
-            reads_pageable_memory: has(cudaDeviceAttr::cudaDevAttrPageableMemoryAccess)?,
             has_memory_pools: has(cudaDeviceAttr::cudaDevAttrMemoryPoolsSupported)?,
         })
     }
