@@ -22,6 +22,7 @@ cases![
     both(a_reader_never_sees_what_a_slice_left_in_the_ring),
     both(device_memory_is_written_to_files_and_writers_in_order),
     both(a_full_writer_says_how_far_it_got),
+    both(an_error_names_the_piece_that_failed),
     sim(a_progress_function_may_use_the_stager),
     sim(a_file_that_appends_is_not_written_at_an_offset),
     sim(a_full_disk_says_how_far_it_got),
@@ -364,4 +365,25 @@ fn a_full_disk_says_how_far_it_got(rig: &Rig) -> Outcome {
     assert_eq!(error.transferred(), Some(file.metadata()?.len()));
     assert!(error.transferred() > Some(0));
     round_trip(&stager, &stream, 2 * MIB, 11)
+}
+
+fn an_error_names_the_piece_that_failed(rig: &Rig) -> Outcome {
+    let (stager, stream) = small(rig)?;
+    let (file, dev) = (file_of(b"abc")?, DeviceBuf::<u8>::zeroed(rig.device(), 10)?);
+    let assert_starts = |ran: cuda_pinned::Result<()>, start: &str| {
+        let message = ran.unwrap_err().to_string();
+        assert!(message.starts_with(start), "{message}");
+    };
+    for (offset, good) in [(0, 3), (3, 0)] {
+        let mut job = stager.uploads(&stream);
+        job.slice(&[1; 10], &dev).slice(&[], dev.slice(..0)?);
+        let expected = format!("piece 2, after {good} of its 10 bytes: pread failed");
+        assert_starts(job.file(&file, offset, &dev).run(), &expected);
+    }
+    let mut room = [0; 4];
+    let mut job = stager.downloads(&stream);
+    job.writer(&dev, io::BufWriter::new(&mut room[..]));
+    let ran = job.writer(&dev, io::sink()).run();
+    assert_starts(ran, "piece 0, after 10 of its 10 bytes: flush failed");
+    Ok(())
 }

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;
 
-use cuda_pinned::{DeviceBuf, ErrorKind, Stream};
+use cuda_pinned::{DeviceBuf, ErrorKind, PinnedBuf, Stream};
 use cuda_pinned_rig::{Rig, data};
 
 use crate::harness::Outcome;
@@ -15,6 +15,8 @@ cases![
     both(threads_share_one_stager),
     both(progress_rises_to_the_total),
     both(a_job_behind_a_busy_stream_can_be_cancelled),
+    both(a_job_on_pinned_memory_behind_a_busy_stream_can_be_cancelled),
+    both(a_failed_job_does_not_pass_for_done_when_run_again),
     both(a_panicking_watcher_leaves_the_stager_working),
 ];
 
@@ -116,6 +118,14 @@ fn progress_rises_to_the_total(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+fn when_stuck() -> impl FnMut(cuda_pinned::Progress) -> ControlFlow<()> {
+    let mut last = None;
+    move |progress| match last.replace(progress) == Some(progress) {
+        true => ControlFlow::Break(()),
+        false => ControlFlow::Continue(()),
+    }
+}
+
 fn a_job_behind_a_busy_stream_can_be_cancelled(rig: &Rig) -> Outcome {
     let (stager, stream) = small(rig)?;
     let (source, dev) = (
@@ -123,13 +133,6 @@ fn a_job_behind_a_busy_stream_can_be_cancelled(rig: &Rig) -> Outcome {
         DeviceBuf::zeroed(rig.device(), 4 * MIB)?,
     );
     let mut back = vec![0xee; 4 * MIB];
-    let when_stuck = || {
-        let mut last = None;
-        move |progress| match last.replace(progress) == Some(progress) {
-            true => ControlFlow::Break(()),
-            false => ControlFlow::Continue(()),
-        }
-    };
     let hold = rig.hold(&stream)?;
     let up = stager
         .uploads(&stream)
@@ -157,6 +160,56 @@ fn a_job_behind_a_busy_stream_can_be_cancelled(rig: &Rig) -> Outcome {
     )?;
     data::compare(&back, &vec![0xee; 4 * MIB])?;
     round_trip(&stager, &stream, 2 * MIB, 10)
+}
+
+fn a_job_on_pinned_memory_behind_a_busy_stream_can_be_cancelled(rig: &Rig) -> Outcome {
+    let (stager, stream) = small(rig)?;
+    let mut pinned = PinnedBuf::from_slice(rig.device(), &data::random::<u8>(MIB, 19))?;
+    let dev = DeviceBuf::zeroed(rig.device(), MIB)?;
+    let hold = rig.hold(&stream)?;
+    let up = stager
+        .uploads(&stream)
+        .slice(&pinned, &dev)
+        .on_progress(when_stuck())
+        .run();
+    let down = stager
+        .downloads(&stream)
+        .slice(&dev, &mut pinned)
+        .on_progress(when_stuck())
+        .run();
+    assert!(!hold.timed_out());
+    hold.release();
+    for error in [up.unwrap_err(), down.unwrap_err()] {
+        assert_eq!(
+            (error.kind(), error.transferred()),
+            (ErrorKind::Cancelled, Some(0))
+        );
+    }
+    let go_on = |_| ControlFlow::Continue(());
+    stager
+        .uploads(&stream)
+        .slice(&pinned, &dev)
+        .on_progress(go_on)
+        .run()?;
+    Ok(data::check(&read_back(&stream, &dev)?, 19)?)
+}
+
+fn a_failed_job_does_not_pass_for_done_when_run_again(rig: &Rig) -> Outcome {
+    let (stager, stream) = small(rig)?;
+    let dev = DeviceBuf::<u8>::zeroed(rig.device(), 4)?;
+    let mut job = stager.uploads(&stream);
+    let kind = |ran: cuda_pinned::Result<()>| ran.unwrap_err().kind();
+    assert_eq!(kind(job.reader(&[1; 3][..], &dev).run()), ErrorKind::Io);
+    assert_eq!(kind(job.run()), ErrorKind::InvalidArgument);
+    assert_eq!(
+        kind(job.slice(&[1; 3], &dev).run()),
+        ErrorKind::LengthMismatch
+    );
+    assert_eq!(kind(job.run()), ErrorKind::InvalidArgument);
+    job.slice(&[2; 4], &dev).run()?;
+    job.run()?;
+    assert_eq!(read_back(&stream, &dev)?, [2; 4]);
+    Ok(())
 }
 
 fn a_panicking_watcher_leaves_the_stager_working(rig: &Rig) -> Outcome {

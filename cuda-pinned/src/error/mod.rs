@@ -82,6 +82,8 @@ struct Details {
     call: Option<&'static str>,
     bytes: Option<usize>,
     transferred: Option<u64>,
+    /// Which part of a larger request failed.
+    place: Option<String>,
 }
 
 #[derive(Clone)]
@@ -119,6 +121,7 @@ impl Error {
             call,
             bytes: None,
             transferred: None,
+            place: None,
         }))
     }
 
@@ -134,6 +137,11 @@ impl Error {
 
     pub(crate) fn after(mut self, transferred: u64) -> Self {
         self.0.transferred = Some(transferred);
+        self
+    }
+
+    pub(crate) fn at(mut self, place: String) -> Self {
+        self.0.place = Some(place);
         self
     }
 
@@ -194,6 +202,9 @@ fn advice(code: CudaError) -> Option<&'static str> {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(place) = &self.0.place {
+            write!(f, "{place}: ")?;
+        }
         match (self.0.call, self.0.bytes) {
             (Some(call), Some(bytes)) => write!(f, "{call} of {bytes} bytes failed: ")?,
             (Some(call), None) => write!(f, "{call} failed: ")?,

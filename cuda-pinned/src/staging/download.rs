@@ -21,6 +21,9 @@ use crate::transfer::{Event, Stream, Submission};
 /// A writer is slower than the link and may block, so it gets no more slots than keep it fed.
 const WRITER_DEPTH: usize = 3;
 
+/// The one call that fails after the last byte of its piece.
+pub(super) const FLUSH: &str = "flush";
+
 pub(super) enum Sink<'a> {
     Memory(usize),
     /// Memory whose pages are not there yet, and whose contents do not matter.
@@ -238,12 +241,16 @@ unsafe fn empty(
             }
             Sink::Writer(writer) => {
                 let write = |done| writer.write(&bytes()[done..]);
-                let mut written = file::repeat(segment.bytes, io::ErrorKind::WriteZero, write);
+                let written = file::repeat(segment.bytes, io::ErrorKind::WriteZero, write);
                 // A buffered writer would otherwise fail in its destructor, unheard.
                 if written.is_ok() && segment.offset + segment.bytes == piece.bytes {
-                    written = writer.flush().map_err(|error| (segment.bytes, error));
+                    (
+                        FLUSH,
+                        writer.flush().map_err(|error| (segment.bytes, error)),
+                    )
+                } else {
+                    ("write", written)
                 }
-                ("write", written)
             }
         };
         if let Err((done, error)) = written {

@@ -4,19 +4,19 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{Read, Write};
 use std::ops::ControlFlow;
-use std::{fmt, mem, ptr};
+use std::{fmt, ptr};
 
 use bytemuck::Pod;
 
 use super::Stager;
 use super::download::{self, Sink};
 use super::file::{appends, reopen_direct};
+use super::list::List;
 use super::pipeline::{Piece, Watcher};
 use super::upload::{self, Source};
 use crate::error::{Error, ErrorKind, Result};
 use crate::trace::event;
-use crate::transfer::sealed::{Bind, Token};
-use crate::transfer::{DeviceDestination, DeviceSource, Stream, Submission, require_equal_lengths};
+use crate::transfer::{DeviceDestination, DeviceSource, Stream, require_equal_lengths};
 
 /// How far a job has come, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,70 +26,6 @@ pub struct Progress {
     pub done: u64,
     /// The size of all the pieces.
     pub total: u64,
-}
-
-type Binder<'a> = Box<dyn FnOnce(&mut Submission<'a>) -> Result<usize> + 'a>;
-
-/// The pieces of a job that has yet to run.
-struct List<'a, H> {
-    stager: &'a Stager,
-    stream: &'a Stream,
-    pieces: Vec<(H, Binder<'a>, usize)>,
-    added: usize,
-    /// The earliest piece that was refused.
-    refusal: Option<Error>,
-    watcher: Option<Box<Watcher<'a>>>,
-}
-
-impl<'a, H> List<'a, H> {
-    fn new(stager: &'a Stager, stream: &'a Stream) -> Self {
-        Self {
-            stager,
-            stream,
-            pieces: Vec::new(),
-            added: 0,
-            refusal: None,
-            watcher: None,
-        }
-    }
-
-    /// `check` gets the number of elements on the device.
-    fn add<T>(
-        &mut self,
-        host: H,
-        device: impl Bind<T> + 'a,
-        check: impl FnOnce(usize) -> Result<()>,
-    ) {
-        let (len, index) = (device.elements(Token(())), self.added);
-        self.added += 1;
-        if let Err(error) = check(len) {
-            self.refusal
-                .get_or_insert_with(|| Error::new(error.kind(), format!("piece {index}: {error}")));
-        } else if len * size_of::<T>() > 0 {
-            self.pieces.push((
-                host,
-                Box::new(|submission| device.bind(submission)),
-                len * size_of::<T>(),
-            ));
-        }
-    }
-
-    /// Empties the list, and binds its device memory.
-    fn bind(&mut self) -> Result<(Submission<'a>, Vec<Piece<H>>)> {
-        let pieces = mem::take(&mut self.pieces);
-        self.added = 0;
-        self.refusal.take().map_or(Ok(()), Err)?;
-        let mut submission = self.stager.submission(self.stream)?;
-        let bind = |(host, bind, bytes): (H, Binder<'a>, usize)| {
-            Ok(Piece {
-                host,
-                device: bind(&mut submission)?,
-                bytes,
-            })
-        };
-        let pieces = pieces.into_iter().map(bind).collect::<Result<_>>()?;
-        Ok((submission, pieces))
-    }
 }
 
 fn require_in_a_file<T>(offset: u64, len: usize) -> Result<()> {
@@ -195,51 +131,51 @@ impl<'a> UploadJob<'a> {
     /// As [`Stager::upload`]; a bad piece refuses the whole job. [`ErrorKind::Io`] if a read fails
     /// or a source ends early, and [`ErrorKind::Cancelled`]. [`Error::transferred`] then says how
     /// many leading bytes are on the stream. The rest of the device memory is as it was.
+    /// The list is empty after a failure too, and running it again without new pieces is an error.
     pub fn run(&mut self) -> Result<()> {
-        let (submission, pieces) = self.list.bind()?;
-        let mut direct = HashMap::new();
-        for piece in pieces.iter().filter(|_| self.direct_io) {
-            if let Source::File(file, _) = piece.host {
-                direct
-                    .entry(ptr::from_ref(file))
-                    .or_insert_with(|| reopen_direct(file));
-            }
-        }
-        let buffered = direct.values().filter(|file| file.is_none()).count();
-        if buffered > 0 {
-            event!(
-                INFO,
-                self.list.stream.device(),
-                "falling back on the page cache",
-                files = buffered
-            );
-        }
-        let redirect = |piece: Piece<Source<'a>>| match piece.host {
-            Source::File(file, offset) => {
-                let file = direct
-                    .get(&ptr::from_ref(file))
-                    .and_then(Option::as_ref)
-                    .unwrap_or(file);
-                Piece {
-                    host: Source::File(file, offset),
-                    ..piece
+        let direct_io = self.direct_io;
+        self.list.run(|list, submission, pieces| {
+            let direct = if direct_io {
+                reopen_all(list.stream, &pieces)
+            } else {
+                HashMap::new()
+            };
+            let redirect = |source| match source {
+                Source::File(file, offset) => {
+                    let reopened = direct.get(&ptr::from_ref(file)).and_then(Option::as_ref);
+                    Source::File(reopened.unwrap_or(file), offset)
                 }
-            }
-            _ => piece,
-        };
-        let mut pieces: Vec<_> = pieces.into_iter().map(redirect).collect();
-        let List {
-            stager,
-            stream,
-            watcher,
-            ..
-        } = &mut self.list;
-        let watcher = watcher
-            .as_mut()
-            .map(|watcher| &mut **watcher as &mut Watcher<'_>);
-        // SAFETY: the device memory is bound, and the slices are borrowed for `'a`.
-        unsafe { upload::run(stager, submission, stream, &mut pieces, watcher) }
+                other => other,
+            };
+            let mut pieces = Vec::from_iter(pieces.into_iter().map(|piece| piece.map(redirect)));
+            let watcher = list.watcher.as_mut();
+            let watcher = watcher.map(|watcher| &mut **watcher as &mut Watcher<'_>);
+            // SAFETY: the device memory is bound, and the slices are borrowed for `'a`.
+            unsafe { upload::run(list.stager, submission, list.stream, &mut pieces, watcher) }
+        })
     }
+}
+
+/// For each file of the pieces, a handle for direct I/O, if there can be one.
+fn reopen_all(stream: &Stream, pieces: &[Piece<Source<'_>>]) -> HashMap<*const File, Option<File>> {
+    let mut direct = HashMap::new();
+    for piece in pieces {
+        if let Source::File(file, _) = piece.host {
+            direct
+                .entry(ptr::from_ref(file))
+                .or_insert_with(|| reopen_direct(file));
+        }
+    }
+    let buffered = direct.values().filter(|file| file.is_none()).count();
+    if buffered > 0 {
+        event!(
+            INFO,
+            stream.device(),
+            "falling back on the page cache",
+            files = buffered
+        );
+    }
+    direct
 }
 
 /// Pieces to download in one pipelined call, from [`Stager::downloads`].
@@ -327,35 +263,23 @@ impl<'a> DownloadJob<'a> {
     /// fails, and [`ErrorKind::Cancelled`]. [`Error::transferred`] then says how many leading bytes
     /// have arrived. Slices may hold some of the later ones too.
     pub fn run(&mut self) -> Result<()> {
-        let (submission, mut pieces) = self.list.bind()?;
-        let List {
-            stager,
-            stream,
-            watcher,
-            ..
-        } = &mut self.list;
-        // SAFETY: the device memory is bound and holds valid elements, and the slices are borrowed
-        // exclusively for `'a`.
-        unsafe {
-            download::run(
-                stager,
-                submission,
-                stream,
-                &mut pieces,
-                watcher.as_deref_mut(),
-            )
-        }
+        self.list.run(|list, submission, mut pieces| {
+            let watcher = list.watcher.as_deref_mut();
+            // SAFETY: the device memory is bound and holds valid elements, and the slices are
+            // borrowed exclusively for `'a`.
+            unsafe { download::run(list.stager, submission, list.stream, &mut pieces, watcher) }
+        })
     }
 }
 
 impl fmt::Debug for UploadJob<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "UploadJob({} pieces)", self.list.added)
+        write!(f, "UploadJob({} pieces)", self.list.len())
     }
 }
 
 impl fmt::Debug for DownloadJob<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "DownloadJob({} pieces)", self.list.added)
+        write!(f, "DownloadJob({} pieces)", self.list.len())
     }
 }

@@ -10,6 +10,7 @@ mod copy;
 mod download;
 mod file;
 mod jobs;
+mod list;
 mod pipeline;
 mod ring;
 mod slots;

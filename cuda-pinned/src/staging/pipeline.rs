@@ -159,17 +159,19 @@ impl<'a> Pipeline<'_, 'a> {
     }
 
     /// The next chunk and its slot, which a pinned piece goes without. `None` if there is no
-    /// chunk left, or no slot for it yet.
+    /// chunk left, or it has to wait.
     pub fn next_chunk(&mut self) -> Result<Option<(Vec<Segment>, Option<Lease>)>> {
         Ok(match self.cutter.peek() {
             None => None,
+            Some(Shape::Direct) if self.watcher.is_none() => {
+                Some((self.cutter.cut(usize::MAX / BLOCK * BLOCK), None))
+            }
+            // A copy of borrowed memory is waited for, so behind a busy stream it would keep the
+            // job from being cancelled.
             Some(Shape::Direct) => {
-                let step = if self.watcher.is_some() {
-                    DIRECT_STEP
-                } else {
-                    usize::MAX / BLOCK * BLOCK
-                };
-                Some((self.cutter.cut(step), None))
+                self.place_gate()?;
+                self.stream_moves()
+                    .then(|| (self.cutter.cut(DIRECT_STEP), None))
             }
             Some(_) => self
                 .take_slot()?
@@ -177,12 +179,23 @@ impl<'a> Pipeline<'_, 'a> {
         })
     }
 
+    fn place_gate(&mut self) -> Result<()> {
+        if self.gate.is_none() {
+            self.gate = Some(self.stream.mark(&self.stream.enter()?, false)?);
+        }
+        Ok(())
+    }
+
+    fn stream_moves(&self) -> bool {
+        self.gate.as_ref().is_some_and(Event::is_done)
+    }
+
     fn take_slot(&mut self) -> Result<Option<Lease>> {
         let slots = self.stager.slots();
-        if !self.gate.as_ref().is_some_and(Event::is_done) {
+        if !self.stream_moves() {
             let slot = slots.take_spare()?;
-            if slot.is_none() && self.gate.is_none() {
-                self.gate = Some(self.stream.mark(&self.stream.enter()?, false)?);
+            if slot.is_none() {
+                self.place_gate()?;
             }
             return Ok(slot);
         }
