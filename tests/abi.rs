@@ -83,7 +83,7 @@ mod with_header {
         assert!(codes.contains(&("HostMemoryNotRegistered", 713)));
         for (name, code) in codes {
             match CudaError::from_code(code).unwrap() {
-                CudaError::Unrecognized(_) if version > COVERED => {}
+                CudaError::Unrecognized { .. } if version > COVERED => {}
                 error => assert_eq!(format!("{error:?}"), name),
             }
         }

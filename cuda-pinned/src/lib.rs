@@ -78,6 +78,6 @@ pub use memory::{
 pub use pool::{Pool, PoolBuilder, PoolFuture, PoolRegion, PoolRequest, PoolStats, Unfilled};
 pub use staging::{DownloadJob, Progress, Ring, Slot, Stager, StagerBuilder, UploadJob};
 pub use transfer::{
-    DeviceDestination, DeviceSource, Event, HostDestination, HostSource, Lend, Loan, Opaque,
-    Readable, Scope, Stream, Transfer, Upload, WaitMode,
+    DeviceDestination, DeviceSource, Event, EventFuture, HostDestination, HostSource, Lend, Loan,
+    Opaque, Readable, Scope, Stream, Transfer, Upload, WaitMode,
 };

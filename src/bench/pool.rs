@@ -26,7 +26,7 @@ pub const BENCHMARK: Benchmark = Benchmark {
         Setting::new("largest", "256M", "256K"),
         Setting::new("slab", "auto", "auto"),
         Setting::new("live", "1000000", "2000"),
-        Setting::new("kernel-ms", "300", "5"),
+        Setting::new("kernel_ms", "300", "5"),
     ],
     run,
 };
@@ -249,7 +249,7 @@ fn beside_a_kernel(cx: &Context) -> Result<()> {
     let (gpu, pool) = (cx.device(), unlimited(cx)?);
     let (busy, copies) = (Stream::new(gpu)?, Stream::new(gpu)?);
     let (dev, values) = (DeviceBuf::zeroed(gpu, SMALL)?, data::random::<u8>(SMALL, 2));
-    let kernel = Duration::from_millis(cx.number("kernel-ms")? as u64);
+    let kernel = Duration::from_millis(cx.number("kernel_ms")? as u64);
     pool.reserve(32 * MIB)?;
     let before = pool.stats();
     let (ours, baseline) = cx.compare(1, |side, watch| {

@@ -143,7 +143,7 @@ fn a_slow_stream_delays_no_other(rig: &Rig) -> Outcome {
     assert!(is_pending(&mut stuck, Waker::noop()));
     rig.busy(&quick, MOMENT)?;
     let _host = block_on(quick.upload(host, &dev)?)?;
-    let waited = stuck.is_done();
+    let waited = !is_pending(&mut stuck, Waker::noop());
     hold.release();
     assert!(!waited);
     Ok(block_on(stuck)?)
@@ -156,7 +156,7 @@ fn an_early_transfer_wakes_before_a_later_one_ends(rig: &Rig) -> Outcome {
     assert!(is_pending(&mut late, Waker::noop()) && is_pending(&mut early, &woken.waker()));
     first.release();
     eventually(|| woken.is_raised());
-    assert!(early.is_done() && !late.is_done());
+    assert!(!is_pending(&mut early, Waker::noop()) && is_pending(&mut late, Waker::noop()));
     Ok(())
 }
 

@@ -199,15 +199,14 @@ fn the_method_follows_size_options_stream_and_memory(rig: &Rig) -> Outcome {
     for (plan, stream, host, expected) in [
         (swap(), &stream, &pinned[..], Method::Kernel),
         (swap(), &legacy, &pinned, Method::Kernel),
-        (swap().without_kernel(), &stream, &pinned, batch),
         (swap().max_blocks(0), &stream, &pinned, batch),
         (
-            swap().without_kernel().prefer(Method::Kernel),
+            swap().max_blocks(0).prefer(Method::Kernel),
             &stream,
             &pinned,
             batch,
         ),
-        (swap().without_kernel(), &legacy, &pinned, Method::Loop),
+        (swap().max_blocks(0), &legacy, &pinned, Method::Loop),
         (swap().prefer(Method::Kernel), &stream, &EIGHT, Method::Loop),
     ] {
         assert_eq!(plan.method(stream, [host])?, expected, "{plan:?}");
@@ -406,7 +405,7 @@ fn swap_up(stream: &Stream, host: &[u8], plan: &Plan) -> cuda_pinned::Result<Met
 fn a_kernel_that_does_not_load_is_done_without(rig: &Rig) -> Outcome {
     let (gpu, sim) = (rig.device(), simulator(rig));
     let (stream, host) = (Stream::new(gpu)?, PinnedBuf::from_slice(gpu, &EIGHT)?);
-    swap_up(&stream, &host, &swap().without_kernel())?;
+    swap_up(&stream, &host, &swap().max_blocks(0))?;
     assert_eq!(sim.calls("cuModuleLoadData"), 0);
 
     let refusal = CudaError::UnsupportedPtxVersion;

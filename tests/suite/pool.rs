@@ -145,7 +145,9 @@ fn bad_requests_fail_at_once_and_pin_nothing(rig: &Rig) -> Outcome {
     assert_eq!(pool.alloc_from_slice(&[(); 9])?.len(), 9);
     assert_eq!(pool.stats().pin_calls, 0);
     let absurd = pool.request::<u8>(1).align(1 << (usize::BITS - 1));
-    assert_eq!(kind(absurd.now()), Some(TooLarge));
+    let error = absurd.now().unwrap_err();
+    assert_eq!(error.kind(), TooLarge);
+    assert!(error.to_string().contains("less alignment"), "{error}");
 
     let failed = pool.request::<u8>(2).now()?.copy_from(&[1]).unwrap_err();
     assert_eq!(failed.error().kind(), LengthMismatch);

@@ -11,11 +11,10 @@ use public_api::{Builder, PublicItem};
 use serde_json::Value;
 
 /// Traits that the compiler implements and that say little to a user.
-const UNLISTED: [&str; 6] = [
+const UNLISTED: [&str; 5] = [
     "Freeze",
     "RefUnwindSafe",
     "StructuralPartialEq",
-    "Unpin",
     "UnsafeUnpin",
     "UnwindSafe",
 ];
@@ -32,14 +31,15 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut trait_impls = HashSet::new();
     let mut traits = Traits::default();
     for item in api.items() {
-        let file = &krate["index"][item.id().0.to_string()]["span"]["filename"];
+        let described = &krate["index"][item.id().0.to_string()];
+        let file = &described["span"]["filename"];
         if file.as_str().is_some_and(|file| file.contains("generated"))
             || item.parent_id().is_some_and(|id| generated.contains(&id))
         {
             generated.insert(item.id());
             continue;
         }
-        let line = without_modules(item);
+        let line = with_defaults(without_modules(item), &described["inner"]);
         if let Some((name, target)) = trait_impl(&line) {
             trait_impls.insert(item.id());
             if !UNLISTED.contains(&name.trim_start_matches('!')) {
@@ -106,6 +106,20 @@ fn trait_impl(line: &str) -> Option<(&str, (&str, &str))> {
     Some((&before[end + 1..], (&before[..end], tail)))
 }
 
+/// Adds the defaults of a type's parameters, which public-api leaves out.
+fn with_defaults(mut line: String, inner: &Value) -> String {
+    for kind in ["struct", "enum", "trait", "type_alias"] {
+        let parameters = inner[kind]["generics"]["params"].as_array();
+        for parameter in parameters.into_iter().flatten() {
+            let default = &parameter["kind"]["type"]["default"]["resolved_path"]["path"];
+            if let (Some(name), Some(default)) = (parameter["name"].as_str(), default.as_str()) {
+                line += &format!(" [{name} = {default}]");
+            }
+        }
+    }
+    line
+}
+
 fn has_kind(item: &PublicItem, kinds: &[&str]) -> bool {
     item.tokens()
         .any(|token| matches!(token, Token::Kind(kind) if kinds.contains(&kind.as_str())))
@@ -126,17 +140,23 @@ fn without_modules(item: &PublicItem) -> String {
         let standard = ["core", "alloc", "std"].contains(&first.text());
         if !line.ends_with("::") && (ours || standard) && starts_with_module(rest) {
             rest = &rest[2..];
+            let outermost = rest[0].text();
             while !keep_modules && starts_with_module(rest) {
-                // `io::Error` and `fmt::Error` must not pass for the crate's own `Error`.
-                if standard && matches!(rest[2].text(), "Error") {
-                    line += "std::";
-                    break;
-                }
                 rest = &rest[2..];
+                // `io::Error` and `fmt::Error` must not pass for the crate's own `Error`.
+                if standard && rest[0].text() == "Error" {
+                    line += &format!("std::{outermost}::");
+                }
             }
             keep_modules = false;
         } else {
             line += first.text();
+            // public-api leaves out the colon of a bound on an associated type.
+            if let (Token::Identifier(_), Some(Token::Identifier(_) | Token::Type(_))) =
+                (first, after.first())
+            {
+                line += ": ";
+            }
             rest = after;
         }
     }

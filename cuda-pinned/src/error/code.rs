@@ -26,9 +26,13 @@ macro_rules! codes {
                 $name,
             )*
             /// A code with no variant, from a CUDA newer than this crate. A later release may give
-            /// it one, so compare [`code`](Self::code) instead of matching on the number here.
-            #[error("unrecognized CUDA error ({0})")]
-            Unrecognized(u32),
+            /// it one, so compare [`code`](Self::code) instead of matching on this.
+            #[error("unrecognized CUDA error ({code})")]
+            #[non_exhaustive]
+            Unrecognized {
+                /// The number.
+                code: u32,
+            },
         }
 
         impl CudaError {
@@ -37,14 +41,14 @@ macro_rules! codes {
             pub const fn code(self) -> u32 {
                 match self {
                     $(Self::$name => $code,)*
-                    Self::Unrecognized(code) => code,
+                    Self::Unrecognized { code } => code,
                 }
             }
 
             const fn named(code: u32) -> Self {
                 match code {
                     $($code => Self::$name,)*
-                    _ => Self::Unrecognized(code),
+                    _ => Self::Unrecognized { code },
                 }
             }
         }
@@ -268,7 +272,7 @@ mod tests {
         assert_eq!(CudaError::from_code(999), Some(CudaError::Unknown));
         assert_eq!(
             CudaError::from_code(998),
-            Some(CudaError::Unrecognized(998))
+            Some(CudaError::Unrecognized { code: 998 })
         );
     }
 
@@ -278,7 +282,7 @@ mod tests {
             CudaError::MemoryAllocation.to_string(),
             "out of memory (cudaErrorMemoryAllocation, 2)"
         );
-        assert!(CudaError::Unrecognized(998).to_string().contains("998"));
+        assert!(CudaError::named(998).to_string().contains("998"));
     }
 
     #[test]

@@ -6,7 +6,8 @@ use super::Error;
 /// An [`Error`], with the value that the failed call had taken.
 ///
 /// `?` converts it into [`Error`] or [`io::Error`] and drops the value. Boxed as a `dyn Error`, it
-/// keeps the value, which may be a pool's block, for as long as the box lives.
+/// keeps the value, which may be a pool's block, for as long as the box lives. To box the
+/// [`Error`] alone, which callers can downcast to, write `.map_err(Error::from)?`.
 ///
 /// ```
 /// use cuda_pinned::{DeviceBuf, ErrorKind, PinnedBuf, Stream};

@@ -38,7 +38,7 @@ impl Stream {
         Transfer::start(self, sources, |submission, sources| {
             let slices = sources.iter().map(|source| source.host_slice(Token(())));
             // SAFETY: the transfer owns the sources until the work ends, and only shares them.
-            pieces.with_job(|job| unsafe {
+            pieces.with_job(Token(()), |job| unsafe {
                 job.run(submission, Direction::Up, &shared(slices), devices)
             })
         })
@@ -61,7 +61,9 @@ impl Stream {
             let hosts = exclusive(slices.map(|one| one.host_slice_mut(Token(()))));
             // SAFETY: the transfer owns the destinations until the work ends, and shows none of
             // them; each is the only way to its elements. A `DeviceSource` holds valid elements.
-            pieces.with_job(|job| unsafe { job.run(submission, Direction::Down, &hosts, devices) })
+            pieces.with_job(Token(()), |job| unsafe {
+                job.run(submission, Direction::Down, &hosts, devices)
+            })
         })
     }
 }
@@ -77,7 +79,8 @@ where
 impl<'scope> Scope<'scope, '_> {
     /// Enqueues copies of pieces of `sources` into `destinations`.
     ///
-    /// If any source in use is not pinned, the pieces move by [`Method::Loop`].
+    /// If any source in use is not pinned, the pieces move by [`Method::Loop`]. Buffers in an `Arc`,
+    /// or of several types, go in as slices: `buffers.iter().map(|one| &one[..])`.
     ///
     /// # Errors
     /// As [`Stream::upload_pieces`].
@@ -90,7 +93,9 @@ impl<'scope> Scope<'scope, '_> {
         let (hosts, devices) = (shared(sources), Vec::from_iter(destinations));
         self.submit(|submission| {
             // SAFETY: the sources are borrowed for the whole scope, which waits for the work.
-            pieces.with_job(|job| unsafe { job.run(submission, Direction::Up, &hosts, devices) })
+            pieces.with_job(Token(()), |job| unsafe {
+                job.run(submission, Direction::Up, &hosts, devices)
+            })
         })
     }
 
@@ -121,7 +126,9 @@ impl<'scope> Scope<'scope, '_> {
         self.submit(|submission| {
             // SAFETY: each destination is borrowed exclusively for the whole scope, which waits for
             // the work. A `DeviceSource` holds valid elements.
-            pieces.with_job(|job| unsafe { job.run(submission, Direction::Down, &hosts, devices) })
+            pieces.with_job(Token(()), |job| unsafe {
+                job.run(submission, Direction::Down, &hosts, devices)
+            })
         })
     }
 }
@@ -139,6 +146,8 @@ impl Plan {
         hosts: impl IntoIterator<Item = &'a H>,
     ) -> Result<Method> {
         let hosts = shared(hosts);
-        self.with_job(|job| job.choose(&mut Submission::new(stream), &hosts))
+        self.with_job(Token(()), |job| {
+            job.choose(&mut Submission::new(stream), &hosts)
+        })
     }
 }

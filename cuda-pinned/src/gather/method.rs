@@ -42,7 +42,6 @@ impl Route {
             _ => Method::Batch,
         });
         if wanted == Method::Kernel
-            && options.kernel
             && options.max_blocks > 0
             && let Some(kernel) = kernel::available(submission.cuda()?)?
         {

@@ -4,6 +4,7 @@
 use super::check::Checked;
 use super::plan::Options;
 use super::{Piece, Plan};
+use crate::transfer::sealed::Token;
 
 /// Pieces and options, wherever they are kept.
 #[derive(Clone, Copy)]
@@ -14,7 +15,7 @@ pub struct Job<'a> {
 }
 
 pub trait Sealed {
-    fn with_job<R>(&self, run: impl FnOnce(Job<'_>) -> R) -> R;
+    fn with_job<R>(&self, _: Token, run: impl FnOnce(Job<'_>) -> R) -> R;
 }
 
 /// The pieces of a call: a [`Plan`], which is checked once; a slice, array or `Vec` of [`Piece`],
@@ -24,7 +25,7 @@ pub trait Pieces: Sealed {}
 impl<P: Sealed + ?Sized> Pieces for P {}
 
 impl Sealed for Plan {
-    fn with_job<R>(&self, run: impl FnOnce(Job<'_>) -> R) -> R {
+    fn with_job<R>(&self, _: Token, run: impl FnOnce(Job<'_>) -> R) -> R {
         run(Job {
             pieces: &self.pieces,
             options: self.options,
@@ -34,7 +35,7 @@ impl Sealed for Plan {
 
 // Borrowed, since the page faults of a copy can cost more than all the checks.
 impl Sealed for [Piece] {
-    fn with_job<R>(&self, run: impl FnOnce(Job<'_>) -> R) -> R {
+    fn with_job<R>(&self, _: Token, run: impl FnOnce(Job<'_>) -> R) -> R {
         run(Job {
             pieces: &Checked::new(self),
             options: Options::default(),
@@ -43,19 +44,19 @@ impl Sealed for [Piece] {
 }
 
 impl<const N: usize> Sealed for [Piece; N] {
-    fn with_job<R>(&self, run: impl FnOnce(Job<'_>) -> R) -> R {
-        self[..].with_job(run)
+    fn with_job<R>(&self, _: Token, run: impl FnOnce(Job<'_>) -> R) -> R {
+        self[..].with_job(Token(()), run)
     }
 }
 
 impl Sealed for Vec<Piece> {
-    fn with_job<R>(&self, run: impl FnOnce(Job<'_>) -> R) -> R {
-        self[..].with_job(run)
+    fn with_job<R>(&self, _: Token, run: impl FnOnce(Job<'_>) -> R) -> R {
+        self[..].with_job(Token(()), run)
     }
 }
 
 impl<P: Sealed + ?Sized> Sealed for &P {
-    fn with_job<R>(&self, run: impl FnOnce(Job<'_>) -> R) -> R {
-        (**self).with_job(run)
+    fn with_job<R>(&self, _: Token, run: impl FnOnce(Job<'_>) -> R) -> R {
+        (**self).with_job(Token(()), run)
     }
 }

@@ -62,7 +62,6 @@ impl Piece {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Options {
     pub preferred: Option<Method>,
-    pub kernel: bool,
     pub max_blocks: u32,
     pub threads: u32,
     pub per_launch: usize,
@@ -72,7 +71,6 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             preferred: None,
-            kernel: true,
             // `bench gather --set parts=tuning` on an H200 (PCIe 5), 4096 pieces of 4 KiB: 64 blocks
             // of 512 threads went up at 42.5 GB/s, 64 of 256 at 41.5 and 16 of 256 at 37.5, and 128
             // blocks gained nothing. Down, every grid gave 40 to 45.
@@ -112,14 +110,8 @@ impl Plan {
         }
     }
 
-    /// Rules the kernel out, so that it is never loaded and the copy takes no multiprocessor.
-    pub fn without_kernel(mut self) -> Self {
-        self.options.kernel = false;
-        self
-    }
-
-    /// Caps the kernel's blocks, to leave more of the GPU to other work. Zero rules the kernel out.
-    /// The default is 64.
+    /// Caps the kernel's blocks, to leave more of the GPU to other work. The default is 64. Zero
+    /// rules the kernel out, so that it is never loaded and the copy takes no multiprocessor.
     pub fn max_blocks(mut self, blocks: u32) -> Self {
         self.options.max_blocks = blocks;
         self

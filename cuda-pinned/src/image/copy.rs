@@ -26,7 +26,7 @@ unsafe fn copy<'a, T: Pod, D: Pod, L: Planes>(
     (device, on_device): (impl Bind<D> + 'a, L),
 ) -> Result<()> {
     let limit = Limits::of(submission.device()).max_copy_pitch;
-    let pairs = on_host.shapes().zip(on_device.shapes());
+    let pairs = on_host.shapes(Token(())).zip(on_device.shapes(Token(())));
     for (here, there) in pairs.clone() {
         if (here.width, here.height) != (there.width, there.height) {
             let message =

@@ -2,6 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::transfer::sealed::Token;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
     /// An integer that a texture can also read as a fraction.
@@ -21,11 +23,11 @@ pub struct Format {
 }
 
 pub trait HasFormat {
-    const FORMAT: Format;
+    fn format(_: Token) -> Format;
 }
 
 pub(super) fn format_of<P: Texel>() -> Format {
-    P::FORMAT
+    P::format(Token(()))
 }
 
 /// One channel of a [`Texel`]: `u8`, `i8`, `u16`, `i16`, `u32`, `i32`, [`Half`] or `f32`,
@@ -61,8 +63,9 @@ macro_rules! channels {
         $(#[$only])*
         const _: () = {
             impl HasFormat for $type {
-                const FORMAT: Format =
-                    Format { code: $code, class: Class::$class, name: stringify!($type), channels: 1 };
+                fn format(_: Token) -> Format {
+                    Format { code: $code, class: Class::$class, name: stringify!($type), channels: 1 }
+                }
             }
             impl Texel for $type {}
             impl Channel for $type {}
@@ -83,17 +86,21 @@ channels! {
 }
 
 impl<C: Channel> HasFormat for [C; 2] {
-    const FORMAT: Format = Format {
-        channels: 2,
-        ..C::FORMAT
-    };
+    fn format(token: Token) -> Format {
+        Format {
+            channels: 2,
+            ..C::format(token)
+        }
+    }
 }
 
 impl<C: Channel> HasFormat for [C; 4] {
-    const FORMAT: Format = Format {
-        channels: 4,
-        ..C::FORMAT
-    };
+    fn format(token: Token) -> Format {
+        Format {
+            channels: 4,
+            ..C::format(token)
+        }
+    }
 }
 
 impl<C: Channel> Texel for [C; 2] {}

@@ -38,13 +38,13 @@ pub struct Image<L, B = PinnedBuf<u8>> {
 }
 
 fn base_alignment(device: &Device, layout: &impl Planes) -> usize {
-    let aligns = layout.shapes().map(|shape| shape.pixel_align);
+    let aligns = layout.shapes(Token(())).map(|shape| shape.pixel_align);
     aligns.fold(Limits::of(device).base_alignment, usize::max)
 }
 
 fn check(bytes: &[u8], layout: &impl Planes) -> Result<()> {
     let mut taken = 0;
-    for shape in layout.shapes() {
+    for shape in layout.shapes(Token(())) {
         shape.require_within("storage", bytes.len())?;
         if shape.offset < taken {
             let message = format!(
@@ -83,7 +83,7 @@ impl<L: Planes> Image<L> {
         }
         // With the last row's padding, for code that copies `pitch * height` bytes.
         let ends = layout
-            .shapes()
+            .shapes(Token(()))
             .map(|shape| shape.offset + shape.pitch * shape.height);
         Ok(Self::new(
             options.alloc(device, ends.max().unwrap_or(0))?,
@@ -124,7 +124,10 @@ impl<L: Planes, B: Storage> Image<L, B> {
     /// always has room.
     pub fn new_aligned(device: &Device, storage: B, layout: L) -> Result<Self, Failed<B>> {
         let address = bytes_of(&storage).as_ptr().addr();
-        match layout.shifted(address.next_multiple_of(base_alignment(device, &layout)) - address) {
+        match layout.shifted(
+            address.next_multiple_of(base_alignment(device, &layout)) - address,
+            Token(()),
+        ) {
             Ok(layout) => Self::new(storage, layout),
             Err(error) => Err(Failed::returning(error, storage)),
         }
@@ -137,7 +140,7 @@ impl<L: Planes, B: Storage> Image<L, B> {
 
     /// The rows of each plane.
     pub fn planes(&self) -> L::Ref<'_> {
-        self.layout.view(self.as_bytes())
+        self.layout.view(self.as_bytes(), Token(()))
     }
 
     /// The whole storage, padding included.

@@ -10,11 +10,12 @@ use super::format::{Format, format_of};
 use super::layout::Shape;
 use super::{Layout, Plane, PlaneMut, Texel, TextureLoan};
 use crate::error::Result;
+use crate::transfer::sealed::Token;
 
 pub trait Shapes: Sized {
-    fn shapes(&self) -> impl Iterator<Item = Shape> + Clone;
+    fn shapes(&self, _: Token) -> impl Iterator<Item = Shape> + Clone;
 
-    fn shifted(self, bytes: usize) -> Result<Self>;
+    fn shifted(self, bytes: usize, _: Token) -> Result<Self>;
 }
 
 /// A [`Layout`], or a tuple of two to four, such as the luma and chroma of NV12. Sealed.
@@ -26,14 +27,14 @@ pub trait Planes: Shapes + Copy + Debug + Send + Sync + 'static {
 
     /// The byte behind the last pixel of any plane, and so the size that a buffer needs.
     fn end(&self) -> usize {
-        self.shapes()
+        self.shapes(Token(()))
             .map(|shape| shape.span().end)
             .max()
             .unwrap_or(0)
     }
 
     #[doc(hidden)]
-    fn view(self, bytes: &[u8]) -> Self::Ref<'_>;
+    fn view(self, bytes: &[u8], _: Token) -> Self::Ref<'_>;
 
     #[doc(hidden)]
     fn view_mut<'a>(self, rest: &mut Rest<'a>) -> Self::Mut<'a>;
@@ -45,10 +46,10 @@ pub trait TexturePlanes: Planes {
     type Loan;
 
     #[doc(hidden)]
-    fn formats() -> impl Iterator<Item = Format>;
+    fn formats(_: Token) -> impl Iterator<Item = Format>;
 
     #[doc(hidden)]
-    fn loan(loans: &[TextureLoan]) -> Self::Loan;
+    fn loan(loans: &[TextureLoan], _: Token) -> Self::Loan;
 }
 
 /// What is left of a buffer behind the planes that have been taken from it.
@@ -59,11 +60,11 @@ pub struct Rest<'a> {
 }
 
 impl<P: Pod> Shapes for Layout<P> {
-    fn shapes(&self) -> impl Iterator<Item = Shape> + Clone {
+    fn shapes(&self, _: Token) -> impl Iterator<Item = Shape> + Clone {
         [self.shape].into_iter()
     }
 
-    fn shifted(self, bytes: usize) -> Result<Self> {
+    fn shifted(self, bytes: usize, _: Token) -> Result<Self> {
         self.at(self.offset().saturating_add(bytes))
     }
 }
@@ -72,7 +73,7 @@ impl<P: Pod> Planes for Layout<P> {
     type Ref<'a> = Plane<'a, P>;
     type Mut<'a> = PlaneMut<'a, P>;
 
-    fn view(self, bytes: &[u8]) -> Plane<'_, P> {
+    fn view(self, bytes: &[u8], _: Token) -> Plane<'_, P> {
         Plane {
             bytes: &bytes[self.shape.span()],
             layout: self,
@@ -97,11 +98,11 @@ impl<P: Pod> Planes for Layout<P> {
 impl<P: Texel> TexturePlanes for Layout<P> {
     type Loan = TextureLoan;
 
-    fn formats() -> impl Iterator<Item = Format> {
+    fn formats(_: Token) -> impl Iterator<Item = Format> {
         [format_of::<P>()].into_iter()
     }
 
-    fn loan(loans: &[TextureLoan]) -> TextureLoan {
+    fn loan(loans: &[TextureLoan], _: Token) -> TextureLoan {
         loans[0]
     }
 }
@@ -109,12 +110,12 @@ impl<P: Texel> TexturePlanes for Layout<P> {
 macro_rules! tuples {
     ($(($($pixel:ident $index:tt),*))*) => {$(
         impl<$($pixel: Pod),*> Shapes for ($(Layout<$pixel>,)*) {
-            fn shapes(&self) -> impl Iterator<Item = Shape> + Clone {
+            fn shapes(&self, _: Token) -> impl Iterator<Item = Shape> + Clone {
                 [$(self.$index.shape),*].into_iter()
             }
 
-            fn shifted(self, bytes: usize) -> Result<Self> {
-                Ok(($(self.$index.shifted(bytes)?,)*))
+            fn shifted(self, bytes: usize, _: Token) -> Result<Self> {
+                Ok(($(self.$index.shifted(bytes, Token(()))?,)*))
             }
         }
 
@@ -122,8 +123,8 @@ macro_rules! tuples {
             type Ref<'a> = ($(Plane<'a, $pixel>,)*);
             type Mut<'a> = ($(PlaneMut<'a, $pixel>,)*);
 
-            fn view(self, bytes: &[u8]) -> Self::Ref<'_> {
-                ($(self.$index.view(bytes),)*)
+            fn view(self, bytes: &[u8], _: Token) -> Self::Ref<'_> {
+                ($(self.$index.view(bytes, Token(())),)*)
             }
 
             fn view_mut<'a>(self, rest: &mut Rest<'a>) -> Self::Mut<'a> {
@@ -134,11 +135,11 @@ macro_rules! tuples {
         impl<$($pixel: Texel),*> TexturePlanes for ($(Layout<$pixel>,)*) {
             type Loan = ($(<Layout<$pixel> as TexturePlanes>::Loan,)*);
 
-            fn formats() -> impl Iterator<Item = Format> {
+            fn formats(_: Token) -> impl Iterator<Item = Format> {
                 [$(format_of::<$pixel>()),*].into_iter()
             }
 
-            fn loan(loans: &[TextureLoan]) -> Self::Loan {
+            fn loan(loans: &[TextureLoan], _: Token) -> Self::Loan {
                 ($(loans[$index],)*)
             }
         }

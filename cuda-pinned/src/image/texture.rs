@@ -182,7 +182,7 @@ impl<L: TexturePlanes, B: Storage> Texture<L, B> {
     fn create_objects(&mut self, sampling: Sampling, kind: Kind) -> Result<()> {
         let layout = self.layout();
         let mut requests = Vec::new();
-        for (shape, format) in layout.shapes().zip(L::formats()) {
+        for (shape, format) in layout.shapes(Token(())).zip(L::formats(Token(()))) {
             sampling.check(format)?;
             check_size(&Limits::of(&self.device), shape, kind)?;
             let request = TextureRequest {
@@ -226,13 +226,13 @@ impl<L: TexturePlanes, B: Storage> Texture<L, B> {
         submission
             .device()
             .require_own("the texture", &self.device)?;
-        if self.objects.len() != L::formats().count() {
+        if self.objects.len() != L::formats(Token(())).count() {
             let message = "`into_image` has destroyed part of this texture; call it again";
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
         // Stores to write-combined memory can linger in the CPU until a fence.
         fence(Ordering::SeqCst);
-        Ok(L::loan(&self.objects))
+        Ok(L::loan(&self.objects, Token(())))
     }
 }
 

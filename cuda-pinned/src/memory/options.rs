@@ -65,7 +65,8 @@ impl AllocOptions {
         }
     }
 
-    /// Replaces the flags. Write-combined memory comes from `cudaHostAlloc`.
+    /// Replaces the flags, so include `PORTABLE` to keep it. Write-combined memory comes from
+    /// `cudaHostAlloc`.
     pub fn flags(self, flags: AllocFlags) -> Self {
         Self { flags, ..self }
     }

@@ -31,7 +31,8 @@ pub fn register<O: StableMemory>(device: &Device, owner: O) -> Result<Registered
     register_with(device, owner, RegisterFlags::default())
 }
 
-/// As [`register`], with flags. Shared owners are read-only whatever the flags say.
+/// As [`register`], with these flags alone: include `PORTABLE` to pin for every device. Shared
+/// owners are read-only whatever the flags say.
 ///
 /// # Errors
 /// As [`register`].

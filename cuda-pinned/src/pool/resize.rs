@@ -49,7 +49,7 @@ impl Shared {
     /// Pins slabs until `bytes` are pinned, and lets others use each as it comes.
     pub fn reserve(&self, bytes: u64) -> Result<()> {
         if bytes > self.sizing.limit {
-            return Err(self.too_large(bytes));
+            return Err(self.too_large(bytes, 1));
         }
         let target = bytes.next_multiple_of(PAGE);
         loop {
@@ -117,7 +117,7 @@ impl Shared {
             GRANULE
         };
         let slab = Layout::from_size_align(bytes as usize, align as usize)
-            .map_err(|_| self.too_large(bytes))
+            .map_err(|_| self.too_large(bytes, align))
             .and_then(|layout| Allocation::new(&self.device, layout, &self.options));
         match &slab {
             Ok(_) => event!(

@@ -163,7 +163,7 @@ impl Shared {
     /// room, or for a slab unless it `may_pin`.
     pub fn take(&self, need: Need, may_pin: bool) -> Result<Option<Span>> {
         if self.sizing.least_slab(need) > self.sizing.limit {
-            return Err(self.too_large(need.bytes));
+            return Err(self.too_large(need.bytes, need.align));
         }
         let mut state = self.lock();
         let mut reclaimed = false;
@@ -238,11 +238,16 @@ impl Shared {
         self.settle(state);
     }
 
-    pub fn too_large(&self, bytes: u64) -> Error {
-        let message = format!(
-            "{bytes} bytes can never fit in a pool limited to {}; raise the limit or ask for less",
-            self.sizing.limit
-        );
+    pub fn too_large(&self, bytes: u64, align: u64) -> Error {
+        let limit = self.sizing.limit;
+        let message = if bytes > limit {
+            format!(
+                "{bytes} bytes can never fit in a pool whose limit, in whole pages, is {limit}; \
+                 raise the limit or ask for less"
+            )
+        } else {
+            format!("the pool can never align {bytes} bytes to {align}; ask for less alignment")
+        };
         Error::new(ErrorKind::TooLarge, message).with_bytes(bytes as usize)
     }
 

@@ -23,7 +23,7 @@ pub use endpoints::{DeviceDestination, DeviceSource, HostDestination, HostSource
 pub use event::Event;
 pub(crate) use event::Outcome;
 pub use lend::{Lend, Loan};
-pub use owned::{Opaque, Readable, Transfer, Upload};
+pub use owned::{EventFuture, Opaque, Readable, Transfer, Upload};
 #[cfg(feature = "sim")]
 pub(crate) use parking::reclaim;
 pub(crate) use parking::reclaim_for_pool;

@@ -214,18 +214,29 @@ impl<B: Send + 'static, A> fmt::Debug for Transfer<B, A> {
     }
 }
 
-impl IntoFuture for Event {
-    type Output = Result<(), Failed<()>>;
-    type IntoFuture = Transfer<()>;
+/// An awaited [`Event`]. It works under any executor, and ends as [`Event::wait`] does.
+#[derive(Debug)]
+#[must_use = "a future does nothing unless it is polled"]
+pub struct EventFuture(Transfer<()>);
 
-    fn into_future(self) -> Transfer<()> {
-        Transfer::new(
-            InFlight {
-                event: self,
-                kept: Kept::default(),
-            },
-            (),
-        )
+impl Future for EventFuture {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        Pin::new(&mut self.0).poll(context).map_err(Into::into)
+    }
+}
+
+impl IntoFuture for Event {
+    type Output = Result<()>;
+    type IntoFuture = EventFuture;
+
+    fn into_future(self) -> EventFuture {
+        let work = InFlight {
+            event: self,
+            kept: Kept::default(),
+        };
+        EventFuture(Transfer::new(work, ()))
     }
 }
 
