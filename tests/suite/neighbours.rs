@@ -2,8 +2,10 @@
 
 use std::{ptr, thread};
 
-use cuda_pinned::sim::Sim;
-use cuda_pinned::{AllocOptions, DeviceBuf, DeviceView, Error, ErrorKind, Result, Stream, raw};
+use cuda_pinned::sim::{Failure, Sim};
+use cuda_pinned::{
+    AllocOptions, CudaError, DeviceBuf, DeviceView, Error, ErrorKind, Result, Stream, raw,
+};
 use cuda_pinned_rig::Rig;
 
 use crate::fixture::{
@@ -16,6 +18,7 @@ cases![
     both(the_legacy_stream_makes_a_round_trip),
     both(handles_that_depend_on_the_thread_are_refused),
     both(a_stream_of_another_context_is_refused),
+    sim(a_stream_of_a_green_context_is_refused),
     sim(a_stream_and_memory_of_another_device_are_refused).machine(|| Sim::builder().devices(2)),
     both(bad_device_pointers_are_refused),
     both(a_capturing_stream_is_not_wrapped),
@@ -77,6 +80,15 @@ fn a_stream_of_another_context_is_refused(rig: &Rig) -> Outcome {
     // SAFETY: the stream is live during the call, which wraps nothing.
     let result = context
         .with_stream(|theirs| unsafe { Stream::from_raw(rig.device(), theirs.as_raw(), 7) })?;
+    assert_eq!(refused(result, ErrorKind::WrongDevice), 7);
+    Ok(())
+}
+
+fn a_stream_of_a_green_context_is_refused(rig: &Rig) -> Outcome {
+    let theirs = rig.foreign_stream()?;
+    sim(rig).inject(Failure::of("cuStreamGetCtx").error(CudaError::NotSupported));
+    // SAFETY: the stream is live during the call, which wraps nothing.
+    let result = unsafe { Stream::from_raw(rig.device(), theirs.as_raw(), 7) };
     assert_eq!(refused(result, ErrorKind::WrongDevice), 7);
     Ok(())
 }

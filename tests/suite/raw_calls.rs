@@ -2,13 +2,14 @@
 
 use std::ptr;
 
+use cuda_pinned::sim::Failure;
 use cuda_pinned::{
     AllocFlags, CudaError, DeviceBuf, ErrorKind, MemoryKind, RegisterFlags, Result, Stream, query,
     raw,
 };
 use cuda_pinned_rig::Rig;
 
-use crate::fixture::{PAGE, Pages, is_pinned, read};
+use crate::fixture::{PAGE, Pages, is_pinned, read, sim};
 use crate::harness::Outcome;
 
 cases![
@@ -24,6 +25,7 @@ cases![
     both(a_copy_into_a_read_only_registration_is_invalid),
     both(a_copy_may_run_into_a_registration_but_not_out_of_one),
     both(a_query_tells_the_kinds_of_memory_apart),
+    sim(a_query_works_where_a_registration_has_no_flags),
 ];
 
 #[track_caller]
@@ -281,5 +283,16 @@ fn a_query_tells_the_kinds_of_memory_apart(rig: &Rig) -> Outcome {
     )?;
     assert_eq!((info.kind, info.ordinal), (MemoryKind::Device, Some(0)));
     assert_eq!(info.device_address, Some(dev.device_address()));
+    Ok(())
+}
+
+fn a_query_works_where_a_registration_has_no_flags(rig: &Rig) -> Outcome {
+    let host = cuda_pinned::register(rig.device(), vec![0u8; 100])?;
+    sim(rig).inject(Failure::of("cudaHostGetFlags").error(CudaError::InvalidValue));
+    let info = query(rig.device(), &host[0])?;
+    assert_eq!(
+        (info.kind, info.flags),
+        (MemoryKind::Pinned, AllocFlags::empty())
+    );
     Ok(())
 }

@@ -209,15 +209,13 @@ impl CudaError {
 
     /// Whether the context is beyond use: it runs no more work, and later calls fail too.
     ///
-    /// This is `false` for errors that only sometimes mean that, such as
-    /// [`Unknown`](Self::Unknown) and [`ExternalDevice`](Self::ExternalDevice).
+    /// This is `false` where CUDA does not promise that, as for [`Unknown`](Self::Unknown) and
+    /// [`ECCUncorrectable`](Self::ECCUncorrectable).
     #[must_use]
     pub const fn is_fatal(self) -> bool {
         matches!(
             self,
-            Self::ECCUncorrectable
-                | Self::NvlinkUncorrectable
-                | Self::Contained
+            Self::Contained
                 | Self::IllegalAddress
                 | Self::LaunchTimeout
                 | Self::ContextIsDestroyed
@@ -291,7 +289,7 @@ mod tests {
             .filter(|&code| CudaError::from_code(code).is_some_and(CudaError::is_fatal))
             .collect();
         let expected = [
-            214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810,
+            226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810,
         ];
         assert_eq!(fatal, expected);
     }

@@ -3,7 +3,7 @@
 
 use super::AllocFlags;
 use crate::device::{Cuda, Device, Region};
-use crate::error::Result;
+use crate::error::{CudaError, Result};
 use crate::runtime::Location;
 
 /// The kinds of memory that CUDA tells apart.
@@ -26,7 +26,7 @@ pub enum MemoryKind {
 pub struct PointerInfo {
     /// The kind of memory.
     pub kind: MemoryKind,
-    /// For pinned memory, the flags as `cudaHostGetFlags` gives them. Otherwise empty.
+    /// For pinned memory, the flags that `cudaHostGetFlags` gives, if any. Otherwise empty.
     pub flags: AllocFlags,
     /// Whether this library registered it read-only.
     pub read_only: bool,
@@ -65,7 +65,11 @@ pub fn query<T: ?Sized>(device: &Device, ptr: *const T) -> Result<PointerInfo> {
             (info.kind, info.ordinal) = (MemoryKind::Device, Some(ordinal));
         }
         Location::Pinned { device_address } => {
-            let flags = cuda.call("cudaHostGetFlags", |rt| rt.host_flags(address))?;
+            let flags = match cuda.call("cudaHostGetFlags", |rt| rt.host_flags(address)) {
+                // CUDA promises an answer for what it allocated, and not for a registration.
+                Err(error) if error.cuda() == Some(CudaError::InvalidValue) => 0,
+                answer => answer?,
+            };
             info.kind = MemoryKind::Pinned;
             info.flags = AllocFlags::from_bits_truncate(flags);
             info.read_only = device

@@ -6,7 +6,7 @@ use std::{fmt, mem, ptr};
 use super::parking::Latest;
 use super::{Event, Outcome, Stopped};
 use crate::device::{Cuda, Device};
-use crate::error::{Error, ErrorKind, Failed, Result, insist};
+use crate::error::{CudaError, Error, ErrorKind, Failed, Result, insist};
 use crate::runtime::{EventOptions, RawStream};
 use crate::sync::unpoisoned;
 
@@ -244,9 +244,14 @@ unsafe fn check_foreign(device: &Device, raw: RawStream) -> Result<()> {
     // SAFETY: it is no special value, so the caller says that it is live.
     let context = unsafe {
         refuse_if_capturing(&cuda, raw)?;
-        cuda.call("cuStreamGetCtx", |rt| rt.stream_context(raw))?
+        cuda.call("cuStreamGetCtx", |rt| rt.stream_context(raw))
     };
-    if context != device.context() {
+    let is_ours = match context {
+        // The answer for a stream of a green context.
+        Err(error) if error.cuda() == Some(CudaError::NotSupported) => false,
+        context => context? == device.context(),
+    };
+    if !is_ours {
         let message = format!("the stream is not in the primary context of {device:?}");
         return Err(Error::new(ErrorKind::WrongDevice, message));
     }
