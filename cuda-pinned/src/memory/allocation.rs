@@ -71,7 +71,8 @@ impl Allocation {
                 error = error.to_string()
             );
         }
-        if let Some(node) = options.numa_node.or(device.numa_node())
+        let near_the_gpu = || device.numa_node().filter(|_| !os::has_memory_policy());
+        if let Some(node) = options.numa_node.or_else(near_the_gpu)
             && let Err(error) = pages.prefer_node(runtime, node)
         {
             event!(

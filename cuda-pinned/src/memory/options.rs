@@ -26,7 +26,8 @@ pub fn alloc<T: Zeroable + Copy>(device: &Device, len: usize) -> Result<PinnedBu
 /// How a [`PinnedBuf`] is made.
 ///
 /// By default it is portable, and made of the process's own pages: huge ones where they fit, on
-/// the GPU's NUMA node, touched by several threads and registered once.
+/// the GPU's NUMA node unless the thread has a policy of its own, touched by several threads and
+/// registered once.
 ///
 /// ```
 /// use cuda_pinned::{AllocFlags, AllocOptions};

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::{AllocFlags, RegisterFlags};
 use crate::device::{Device, Region};
 use crate::error::{CudaError, Result};
-use crate::os::SMALL_PAGE;
+use crate::os;
 use crate::trace::event;
 
 /// It has no `Drop`: whoever owns the memory must know whether [`release`](Self::release) worked.
@@ -42,7 +42,7 @@ impl Pin {
         // neighbours on the heap. It is kept for whole pages and for memory that needs it. The
         // registry refuses writes in any case.
         let may_flag = read_only && device.properties().can_register_read_only;
-        let flagged = may_flag && (start | bytes).is_multiple_of(SMALL_PAGE);
+        let flagged = may_flag && (start | bytes).is_multiple_of(os::page_size());
         match register(flagged) {
             Err(error) if may_flag && !flagged && error.cuda() == Some(CudaError::InvalidValue) => {
                 register(true)

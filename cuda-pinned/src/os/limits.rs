@@ -10,7 +10,8 @@ use super::Room;
 /// The file names of one version of the memory controller.
 struct Controller {
     mount: &'static str,
-    limit: &'static str,
+    /// The limit that kills, and then any that throttles. Pinned memory never gives way to either.
+    limits: &'static [&'static str],
     usage: &'static str,
     /// Lines of `memory.stat` for the page cache, which counts as used but gives way.
     cache: [&'static str; 2],
@@ -18,13 +19,13 @@ struct Controller {
 
 const V1: Controller = Controller {
     mount: "memory",
-    limit: "memory.limit_in_bytes",
+    limits: &["memory.limit_in_bytes"],
     usage: "memory.usage_in_bytes",
     cache: ["total_inactive_file", "total_active_file"],
 };
 const V2: Controller = Controller {
     mount: "",
-    limit: "memory.max",
+    limits: &["memory.max", "memory.high"],
     usage: "memory.current",
     cache: ["inactive_file", "active_file"],
 };
@@ -45,8 +46,10 @@ impl Cgroup {
 
     /// `None` without a limit, which version 2 writes as `max` and version 1 as a huge number.
     fn room(&self) -> Option<usize> {
-        let limit = self
-            .number(self.controller.limit)
+        let limits = self.controller.limits.iter();
+        let limit = limits
+            .filter_map(|file| self.number(file))
+            .min()
             .filter(|&bytes| (bytes as u64) < 1 << 62)?;
         let usage = self.number(self.controller.usage)?;
         let stat = fs::read_to_string(self.folder.join("memory.stat")).unwrap_or_default();
@@ -84,7 +87,7 @@ fn cgroups(root: &Path, membership: &str) -> Vec<Cgroup> {
                     folder: root.join(controller.mount).join(folder),
                     controller,
                 })
-                .filter(|group| group.folder.join(controller.limit).exists()),
+                .filter(|group| group.folder.join(controller.limits[0]).exists()),
         );
     }
     found
@@ -144,6 +147,18 @@ mod tests {
             limit: "the cgroup's memory limit",
         };
         assert_eq!(room("0::/a/b\n", &files), expected);
+    }
+
+    #[test]
+    fn the_lower_of_the_hard_and_the_throttling_limit_counts() {
+        for (max, high) in [("max", "900"), ("900", "max"), ("2000", "900")] {
+            let files = [
+                ("memory.max", max),
+                ("memory.high", high),
+                ("memory.current", "100"),
+            ];
+            assert_eq!(room("0::/\n", &files).bytes, 800);
+        }
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Anonymous pages, transparent huge pages and NUMA placement on Linux.
 
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::{fs, io, ptr};
 
@@ -7,7 +8,7 @@ use super::HUGE_PAGE;
 use crate::error::{Error, Result};
 use crate::runtime::Runtime;
 
-fn page_size() -> usize {
+pub(crate) fn page_size() -> usize {
     // SAFETY: `sysconf` takes no pointer.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
@@ -101,26 +102,56 @@ pub(crate) fn advise_huge(runtime: &dyn Runtime, address: usize, bytes: usize) -
     check(unsafe { libc::madvise(pointer(start), end - start, libc::MADV_HUGEPAGE) })
 }
 
-/// How much of a mapped range is not resident. What cannot be told counts as resident, and is
-/// left for the driver to refuse.
+/// How much of a mapped range would take new frames when pinned. What cannot be told counts as
+/// resident, and is left for the driver to refuse.
 pub(crate) fn absent_bytes(address: usize, bytes: usize) -> usize {
-    let page = page_size();
-    let mut resident = [0u8; 4096];
-    let window = resident.len() * page;
-    let end = address + bytes;
+    const WINDOW: usize = 4096;
+    let (page, end) = (page_size(), address + bytes);
+    let pagemap = fs::File::open("/proc/self/pagemap").ok();
+    let (mut resident, mut entries) = ([0u8; WINDOW], vec![0u64; WINDOW]);
     let mut absent = 0;
-    for start in (address - address % page..end).step_by(window) {
-        let length = window.min(end - start);
+    for start in (address - address % page..end).step_by(WINDOW * page) {
+        let length = (WINDOW * page).min(end - start);
         // SAFETY: the kernel writes a byte for each page of `length`, and `resident` has as many.
         if unsafe { libc::mincore(pointer(start), length, resident.as_mut_ptr()) } != 0 {
             break;
         }
-        absent += resident[..length.div_ceil(page)]
-            .iter()
-            .filter(|&&page| page & 1 == 0)
+        let entries = &mut entries[..length.div_ceil(page)];
+        entries.fill(0);
+        if let Some(pagemap) = &pagemap {
+            let offset = (start / page * size_of::<u64>()) as u64;
+            _ = pagemap.read_exact_at(bytemuck::cast_slice_mut(entries), offset);
+        }
+        absent += (entries.iter().zip(resident))
+            .filter(|&(&entry, resident)| resident & 1 == 0 || is_copy_on_write(entry))
             .count();
     }
     absent * page
+}
+
+/// Whether an entry of `pagemap` is of the zero page, or of one that is shared since a fork.
+fn is_copy_on_write(entry: u64) -> bool {
+    const PRESENT: u64 = 1 << 63;
+    const FILE_OR_SHARED: u64 = 1 << 61;
+    const EXCLUSIVE: u64 = 1 << 56;
+    entry & (PRESENT | FILE_OR_SHARED | EXCLUSIVE) == PRESENT
+}
+
+/// Whether this thread has a NUMA policy of its own, as under `numactl`.
+pub(crate) fn has_memory_policy() -> bool {
+    let mut mode = libc::MPOL_DEFAULT;
+    // SAFETY: with no mask and no flags, the kernel writes `mode` alone.
+    unsafe {
+        libc::syscall(
+            libc::SYS_get_mempolicy,
+            &raw mut mode,
+            0usize,
+            0usize,
+            0usize,
+            0usize,
+        )
+    };
+    mode != libc::MPOL_DEFAULT
 }
 
 /// The file holds -1, which does not parse, where the firmware names no node.
@@ -138,4 +169,37 @@ pub(crate) fn node_is_absent(node: u32) -> bool {
 pub(crate) fn huge_pages_enabled() -> bool {
     fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled")
         .is_ok_and(|modes| !modes.contains("[never]"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_page_that_was_only_read_has_no_frame_of_its_own() {
+        let page = page_size();
+        let mut mapping = memmap2::MmapMut::map_anon(8 * page).unwrap();
+        // SAFETY: the byte lies in the mapping.
+        (0..5).for_each(|n| _ = unsafe { mapping.as_ptr().add(n * page).read_volatile() });
+        (0..2).for_each(|n| mapping[n * page] = 1);
+        let can_tell = fs::File::open("/proc/self/pagemap").is_ok();
+        let absent = absent_bytes(mapping.as_mut_ptr().expose_provenance(), 8 * page);
+        assert_eq!(absent / page, if can_tell { 6 } else { 3 });
+    }
+
+    #[test]
+    fn a_threads_own_numa_policy_is_noticed() {
+        let on_a_new_thread = std::thread::spawn(|| {
+            let set = |mode: libc::c_int| {
+                // SAFETY: neither mode that is used here reads a mask.
+                unsafe {
+                    libc::syscall(libc::SYS_set_mempolicy, mode as usize, 0usize, 0usize) == 0
+                }
+            };
+            assert_eq!(set(libc::MPOL_LOCAL), has_memory_policy());
+            set(libc::MPOL_DEFAULT);
+            assert!(!has_memory_policy());
+        });
+        on_a_new_thread.join().unwrap();
+    }
 }

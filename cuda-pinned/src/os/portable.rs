@@ -24,6 +24,14 @@ impl Pages {
     }
 }
 
+pub(crate) fn page_size() -> usize {
+    super::SMALL_PAGE
+}
+
+pub(crate) fn has_memory_policy() -> bool {
+    false
+}
+
 pub(crate) fn advise_huge(_: &dyn Runtime, _address: usize, _bytes: usize) -> std::io::Result<()> {
     Err(std::io::ErrorKind::Unsupported.into())
 }
