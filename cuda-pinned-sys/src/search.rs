@@ -126,7 +126,7 @@ impl Search<'_> {
     }
 
     /// Leaves out relative entries, or code would be loaded from wherever a program was started.
-    fn path_list(&self, name: &str) -> Vec<PathBuf> {
+    pub fn path_list(&self, name: &str) -> Vec<PathBuf> {
         let list = (self.env)(name).unwrap_or_default();
         env::split_paths(&list)
             .filter(|path| path.is_absolute())

@@ -57,9 +57,14 @@ impl Progress<'_> {
     }
 
     fn on_system_path(&mut self) -> Option<Library> {
-        self.names()
-            .iter()
-            .find_map(|name| self.attempt(Path::new(name)))
+        self.names().iter().find_map(|name| {
+            let files = system_files(self.search, name);
+            if files.is_empty() {
+                self.tried
+                    .push(format!("{name}: not beside the program or on PATH"));
+            }
+            files.iter().find_map(|path| self.attempt(path))
+        })
     }
 
     fn under(&mut self, prefixes: &[PathBuf]) -> Option<Library> {
@@ -106,6 +111,21 @@ impl Progress<'_> {
         }
         Some(library)
     }
+}
+
+/// What to open to have the system's own search. Given a bare name, Windows would also look in the
+/// current folder.
+fn system_files(search: &Search<'_>, name: &str) -> Vec<PathBuf> {
+    if !search.windows {
+        return vec![name.into()];
+    }
+    let beside = env::current_exe().map(|program| program.with_file_name(name));
+    let on_path = search
+        .path_list("PATH")
+        .into_iter()
+        .map(|folder| folder.join(name));
+    let files = beside.into_iter().chain(on_path);
+    files.filter(|file| file.is_file()).collect()
 }
 
 /// Opens `path`. The error begins with the path.
@@ -209,5 +229,26 @@ mod platform {
 
     pub fn location(_: &libloading::Library) -> Option<PathBuf> {
         None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn windows_is_given_no_name_that_the_current_folder_could_answer() {
+        let package = Path::new(env!("CARGO_MANIFEST_DIR"));
+        let path = env::join_paths([Path::new("."), package]).ok();
+        let search = Search {
+            windows: true,
+            arch: "x86_64",
+            root: package,
+            env: &|_| path.clone(),
+        };
+        assert_eq!(
+            system_files(&search, "Cargo.toml"),
+            [package.join("Cargo.toml")]
+        );
     }
 }

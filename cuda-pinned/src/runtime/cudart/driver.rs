@@ -14,11 +14,18 @@ use crate::error::CudaError;
 use crate::runtime::image::Limits;
 use crate::runtime::{Properties, Status};
 
-const FILE: &str = if cfg!(windows) {
-    "nvcuda.dll"
-} else {
-    "libcuda.so.1"
-};
+fn open() -> Option<libloading::Library> {
+    // SAFETY: this is the library that libcudart itself loads by this name.
+    #[cfg(not(windows))]
+    let library = unsafe { libloading::Library::new("libcuda.so.1") };
+    // SAFETY: as above. The flag keeps the current folder out of the search.
+    #[cfg(windows)]
+    let library = unsafe {
+        use libloading::os::windows::{LOAD_LIBRARY_SEARCH_SYSTEM32, Library};
+        Library::load_with_flags("nvcuda.dll", LOAD_LIBRARY_SEARCH_SYSTEM32).map(Into::into)
+    };
+    library.ok()
+}
 
 /// `CU_POINTER_ATTRIBUTE_RANGE_START_ADDR`.
 pub(super) const RANGE_START: c_uint = 11;
@@ -63,9 +70,7 @@ macro_rules! driver {
         impl Driver {
             /// `None` if there is no driver, or one too old to have all of these.
             pub fn load() -> Option<Self> {
-                // SAFETY: this is the library that libcudart itself loads by this name.
-                let library = unsafe { libloading::Library::new(FILE) }.ok()?;
-                let library = mem::ManuallyDrop::new(library);
+                let library = mem::ManuallyDrop::new(open()?);
                 Some(Self {
                     // SAFETY: the signature is from `cuda.h`, and the library is never unloaded.
                     $($name: *unsafe { library.get(stringify!($name)) }.ok()?,)*
