@@ -31,7 +31,7 @@ cases![
     both(a_shared_pin_waits_for_copies_from_a_clone),
     sim(a_shared_pin_waits_for_a_copy_that_starts_while_it_waits),
     sim(a_shared_pin_waits_for_a_copy_that_began_before_it),
-    sim(a_shared_pin_waits_for_a_small_staged_upload_that_began_before_it),
+    sim(a_shared_pin_need_not_wait_for_a_small_staged_upload),
     sim(a_borrower_may_wait_for_a_copy_while_the_pin_waits_for_the_borrower),
     both(copies_from_a_clone_survive_pins_that_come_and_go),
     sim(a_failed_copy_may_drop_the_registration_that_it_read),
@@ -226,14 +226,16 @@ fn a_shared_pin_waits_for_a_copy_that_began_before_it(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn a_shared_pin_waits_for_a_small_staged_upload_that_began_before_it(rig: &Rig) -> Outcome {
+fn a_shared_pin_need_not_wait_for_a_small_staged_upload(rig: &Rig) -> Outcome {
     let (gpu, shared) = (rig.device(), vec![1u8; 32 << 10]);
     let stager = Stager::builder(gpu).pinned_bytes(1 << 20).build()?;
     let (stream, dev) = (Stream::new(gpu)?, DeviceBuf::zeroed(gpu, shared.len())?);
-    let hold = rig.hold_at_most(&stream, MOMENT)?;
-    stager.upload(&stream, &shared, &dev)?;
+    let hold = rig.hold(&stream)?;
+    for len in [100, shared.len()] {
+        stager.upload(&stream, &shared[..len], dev.slice(..len)?)?;
+    }
     with_registered(gpu, &shared, RegisterFlags::default(), |_| ())?;
-    assert!(hold.timed_out());
+    assert!(!hold.timed_out());
     Ok(())
 }
 
