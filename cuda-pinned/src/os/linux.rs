@@ -1,5 +1,6 @@
 //! Anonymous pages, transparent huge pages and NUMA placement on Linux.
 
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::{fs, io, ptr};
@@ -107,7 +108,7 @@ pub(crate) fn advise_huge(runtime: &dyn Runtime, address: usize, bytes: usize) -
 pub(crate) fn absent_bytes(address: usize, bytes: usize) -> usize {
     const WINDOW: usize = 4096;
     let (page, end) = (page_size(), address + bytes);
-    let pagemap = fs::File::open("/proc/self/pagemap").ok();
+    let (pagemap, private) = (fs::File::open("/proc/self/pagemap").ok(), private_ranges());
     let (mut resident, mut entries) = ([0u8; WINDOW], vec![0u64; WINDOW]);
     let mut absent = 0;
     for start in (address - address % page..end).step_by(WINDOW * page) {
@@ -117,24 +118,43 @@ pub(crate) fn absent_bytes(address: usize, bytes: usize) -> usize {
             break;
         }
         let entries = &mut entries[..length.div_ceil(page)];
-        entries.fill(0);
-        if let Some(pagemap) = &pagemap {
-            let offset = (start / page * size_of::<u64>()) as u64;
-            _ = pagemap.read_exact_at(bytemuck::cast_slice_mut(entries), offset);
+        let offset = (start / page * size_of::<u64>()) as u64;
+        let mut read =
+            |file: &fs::File| file.read_exact_at(bytemuck::cast_slice_mut(entries), offset);
+        let known = pagemap.as_ref().is_some_and(|file| read(file).is_ok());
+        for (index, &entry) in entries.iter().enumerate() {
+            let at = start + index * page;
+            let range = private.get(private.partition_point(|range| range.end <= at));
+            // `mincore` also counts the zero page, and others that a pin would have to copy.
+            let borrowed =
+                known && range.is_some_and(|range| range.contains(&at)) && !is_own(entry);
+            absent += usize::from(resident[index] & 1 == 0 || borrowed);
         }
-        absent += (entries.iter().zip(resident))
-            .filter(|&(&entry, resident)| resident & 1 == 0 || is_copy_on_write(entry))
-            .count();
     }
     absent * page
 }
 
-/// Whether an entry of `pagemap` is of the zero page, or of one that is shared since a fork.
-fn is_copy_on_write(entry: u64) -> bool {
+/// The process's private, writable mappings, in order.
+fn private_ranges() -> Vec<Range<usize>> {
+    let maps = fs::read("/proc/self/maps").unwrap_or_default();
+    let range = |line: &str| {
+        let (range, rest) = line.split_once(' ')?;
+        let (start, end) = range.split_once('-')?;
+        let number = |hex| usize::from_str_radix(hex, 16).ok();
+        matches!(rest.as_bytes(), [_, b'w', _, b'p', ..]).then_some(number(start)?..number(end)?)
+    };
+    String::from_utf8_lossy(&maps)
+        .lines()
+        .filter_map(range)
+        .collect()
+}
+
+/// Whether an entry of `pagemap` is of an anonymous frame that no other process maps.
+fn is_own(entry: u64) -> bool {
     const PRESENT: u64 = 1 << 63;
     const FILE_OR_SHARED: u64 = 1 << 61;
     const EXCLUSIVE: u64 = 1 << 56;
-    entry & (PRESENT | FILE_OR_SHARED | EXCLUSIVE) == PRESENT
+    entry & (PRESENT | FILE_OR_SHARED | EXCLUSIVE) == PRESENT | EXCLUSIVE
 }
 
 /// Whether this thread has a NUMA policy of its own, as under `numactl`.
@@ -185,6 +205,20 @@ mod tests {
         let can_tell = fs::File::open("/proc/self/pagemap").is_ok();
         let absent = absent_bytes(mapping.as_mut_ptr().expose_provenance(), 8 * page);
         assert_eq!(absent / page, if can_tell { 6 } else { 3 });
+    }
+
+    #[test]
+    fn nor_has_a_huge_page_that_was_only_read() {
+        let mapping = memmap2::MmapMut::map_anon(2 * HUGE_PAGE).unwrap();
+        _ = mapping.advise(memmap2::Advice::HugePage);
+        let start = mapping
+            .as_ptr()
+            .expose_provenance()
+            .next_multiple_of(HUGE_PAGE);
+        // SAFETY: the byte lies in the mapping.
+        unsafe { pointer(start).cast::<u8>().read_volatile() };
+        let can_tell = fs::File::open("/proc/self/pagemap").is_ok();
+        assert_eq!(absent_bytes(start, page_size()) > 0, can_tell);
     }
 
     #[test]
