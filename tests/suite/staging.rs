@@ -29,6 +29,7 @@ cases![
     both(a_large_job_on_many_threads_makes_the_round_trip),
     sim(a_small_source_is_free_again_even_if_the_driver_reads_late)
         .machine(|| Sim::builder().pageable_access(true)),
+    sim(small_uploads_behind_a_busy_stream_keep_a_bounded_copy),
     sim(pinned_memory_stays_within_the_limit),
     sim(one_stager_serves_two_devices).machine(|| Sim::builder().devices(2)),
     sim(a_job_finishes_without_worker_threads).own_process(),
@@ -448,6 +449,27 @@ fn a_small_source_is_free_again_even_if_the_driver_reads_late(rig: &Rig) -> Outc
         hold.release();
         let expected = [vec![2; len / 2], vec![1; len / 2]].concat();
         data::compare(&read_back(&stream, &dev)?, &expected)?;
+    }
+    Ok(())
+}
+
+fn small_uploads_behind_a_busy_stream_keep_a_bounded_copy(rig: &Rig) -> Outcome {
+    let (stager, stream) = small(rig)?;
+    for len in [20 * KIB, 40 * KIB] {
+        let (source, dev) = (
+            data::random::<u8>(len, 20),
+            DeviceBuf::zeroed(rig.device(), len)?,
+        );
+        let hold = rig.hold_at_most(&stream, std::time::Duration::from_secs(2))?;
+        let mut unwaited = 0;
+        while !hold.timed_out() && unwaited < 64 * MIB {
+            stager.upload(&stream, &source, &dev)?;
+            unwaited += len;
+        }
+        // Far more than the ring's eight slots take, and not without end.
+        assert!((4 * MIB..10 * MIB).contains(&unwaited), "{unwaited}");
+        data::check(&read_back(&stream, &dev)?, 20)?;
+        rig.device().reclaim();
     }
     Ok(())
 }

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use std::{ptr, slice};
 
 use super::Stager;
-use super::builder::Work;
 use super::chunk::{Segment, Shape};
 use super::file;
 use super::pipeline::{self, Piece, Pipeline, Watcher, shape_of_memory};
 use super::slots::Lease;
 use super::tasks::{Batch, Task};
+use super::tuning::Work;
 use crate::error::{Error, Result};
 use crate::os::HUGE_PAGE;
 use crate::runtime::Direction;

@@ -17,6 +17,7 @@ mod slots;
 mod small;
 mod stager;
 mod tasks;
+mod tuning;
 mod upload;
 
 pub use builder::StagerBuilder;

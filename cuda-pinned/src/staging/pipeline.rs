@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use super::builder::Work;
 use super::chunk::{Cutter, Segment, Shape};
 use super::file::BLOCK;
 use super::slots::Lease;
 use super::tasks::{Batch, Task, Tasks};
+use super::tuning::Work;
 use super::{Progress, Stager};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::backoff::Backoff;

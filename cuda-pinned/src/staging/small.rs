@@ -3,13 +3,13 @@
 use std::ptr;
 
 use super::Stager;
-use super::builder::Work;
 use super::copy::Copier;
 use super::pipeline::Piece;
 use super::slots::Lease;
+use super::tuning::Work;
 use crate::error::Result;
 use crate::runtime::{Direction, Location};
-use crate::transfer::{Stopped, Submission};
+use crate::transfer::{Scratch, Stopped, Submission};
 
 /// Copying this many bytes once more costs less than asking whether they are pinned.
 const TINY: usize = 16 << 10;
@@ -18,7 +18,7 @@ const TINY: usize = 16 << 10;
 /// to be done with a pageable source when its call returns.
 pub(super) enum Upload {
     /// From a copy on the heap, which the work keeps.
-    Heap,
+    Heap(Scratch),
     Slot(Lease),
 }
 
@@ -30,8 +30,11 @@ impl Upload {
         &Piece { host, bytes, .. }: &Piece<usize>,
     ) -> Result<Option<Self>> {
         let (tuning, slots) = (stager.tuning(), stager.slots());
-        if bytes <= tuning.plain_upload {
-            return Ok(Some(Self::Heap));
+        let heap = || stager.scratch().take(bytes).map(Self::Heap);
+        if bytes <= tuning.plain_upload
+            && let Some(heap) = heap()
+        {
+            return Ok(Some(heap));
         }
         // Only the speed rests on this answer, so it needs no lease.
         if bytes > tuning.small_upload.min(slots.slot_bytes())
@@ -39,7 +42,7 @@ impl Upload {
         {
             return Ok(None);
         }
-        Ok(slots.take_spare()?.map(Self::Slot))
+        Ok(slots.take_spare()?.map(Self::Slot).or_else(heap))
     }
 
     /// # Safety
@@ -55,12 +58,12 @@ impl Upload {
             bytes,
         }: Piece<usize>,
     ) -> Result<()> {
-        let (staged, copier) = match &self {
-            Self::Heap => (submission.scratch(bytes), Copier::PLAIN),
+        let (staged, copier, slot) = match self {
+            Self::Heap(scratch) => (submission.keep_scratch(scratch), Copier::PLAIN, None),
             Self::Slot(slot) => {
                 slot.taint();
                 let copier = stager.tuning().copier(Work::Up, (bytes, 0), 1);
-                (slot.address(), copier)
+                (slot.address(), copier, Some(slot))
             }
         };
         let (from, to) = (
@@ -75,9 +78,9 @@ impl Upload {
         };
         let stream = submission.stream();
         let end = submission.finish(enqueued);
-        let work = match self {
-            Self::Heap => end.map_err(|stopped| stopped.error)?,
-            Self::Slot(slot) => {
+        let work = match slot {
+            None => end.map_err(|stopped| stopped.error)?,
+            Some(slot) => {
                 let (slot, work) = slot.submitted(end).map_err(|(_, error)| error)?;
                 slot.cool(work.event.clone());
                 work

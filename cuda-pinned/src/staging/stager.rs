@@ -2,10 +2,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::{fmt, ptr};
 
-use super::builder::Tuning;
 use super::download::{self, Sink};
 use super::pipeline::Piece;
 use super::slots::Slots;
+use super::tuning::Tuning;
 use super::upload::{self, Source};
 use super::{DownloadJob, StagerBuilder, UploadJob, small};
 use crate::device::Device;
@@ -14,7 +14,9 @@ use crate::memory::layout_of;
 use crate::os::{self, Claim, HUGE_PAGE};
 use crate::runtime::Direction;
 use crate::transfer::sealed::Token;
-use crate::transfer::{DeviceDestination, DeviceSource, Stream, Submission, require_equal_lengths};
+use crate::transfer::{
+    Budget, DeviceDestination, DeviceSource, Stream, Submission, require_equal_lengths,
+};
 
 /// Moves ordinary memory and files to and from the GPU at the speed of pinned memory.
 ///
@@ -44,6 +46,7 @@ struct Shared {
     tuning: Tuning,
     /// How many jobs are running, each of which gets its share of the slots.
     jobs: AtomicUsize,
+    scratch: Budget,
 }
 
 impl Stager {
@@ -66,14 +69,15 @@ impl Stager {
             threads,
             tuning,
             jobs: AtomicUsize::new(0),
+            scratch: Budget::default(),
         }))
     }
 
     /// Copies `source` to the device, in the order of `stream`. When it returns the source is free
     /// again, and the end of the copy may still be in flight.
     ///
-    /// It waits for the stream's earlier work if `source` is pinned or does not fit the ring. The
-    /// driver may also wait for one of up to 24 KiB.
+    /// It waits for the stream's earlier work if `source` is pinned, or does not fit what busy
+    /// streams have left of half the ring. The driver may also wait for one of up to 256 KiB.
     ///
     /// # Errors
     /// [`ErrorKind::LengthMismatch`], [`ErrorKind::WrongDevice`] and [`ErrorKind::Capturing`]
@@ -243,6 +247,10 @@ impl Stager {
 
     pub(super) fn tuning(&self) -> &Tuning {
         &self.0.tuning
+    }
+
+    pub(super) fn scratch(&self) -> &Budget {
+        &self.0.scratch
     }
 
     pub(super) fn jobs(&self) -> &AtomicUsize {

@@ -15,6 +15,7 @@ mod models;
 mod owned;
 mod parking;
 mod scope;
+mod scratch;
 mod stream;
 mod submission;
 
@@ -28,6 +29,7 @@ pub use owned::{EventFuture, Opaque, Readable, Transfer, Upload};
 pub(crate) use parking::reclaim;
 pub(crate) use parking::reclaim_for_pool;
 pub use scope::Scope;
+pub(crate) use scratch::{Budget, Scratch};
 pub use stream::{Stream, WaitMode};
 #[cfg(feature = "cudarc")]
 pub(crate) use submission::Guard;

@@ -1,10 +1,10 @@
 //! The one way that work gets onto a stream.
 
-use std::mem::{self, MaybeUninit};
+use std::mem;
 use std::sync::Arc;
 
 use super::sealed::{Bind, Token};
-use super::{Event, Outcome, Stream, WaitMode};
+use super::{Event, Outcome, Scratch, Stream, WaitMode};
 use crate::device::{Cuda, Device, Lease, Region};
 use crate::error::{Error, ErrorKind, Result, insist};
 use crate::memory::{DeviceView, Pinned};
@@ -17,7 +17,7 @@ pub(crate) struct Kept {
     leases: Vec<Lease>,
     owners: Vec<Arc<dyn Send + Sync>>,
     /// Apart from the owners, since any thread may free it at any time.
-    scratch: Vec<MaybeUninit<u8>>,
+    scratch: Option<Scratch>,
     /// What a leak of the owners would lose.
     pub bytes: usize,
 }
@@ -41,8 +41,8 @@ impl Kept {
             self.leases.reserve(self.leases.len());
         }
         self.leases.extend(other.leases);
-        if other.scratch.capacity() > 0 {
-            self.add(Arc::new(other.scratch), 0);
+        if let Some(scratch) = other.scratch {
+            self.add(Arc::new(scratch), 0);
         }
         other
             .owners
@@ -52,7 +52,7 @@ impl Kept {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.owners.is_empty() && self.leases.is_empty() && self.scratch.capacity() == 0
+        self.owners.is_empty() && self.leases.is_empty() && self.scratch.is_none()
     }
 
     /// Whether dropping this would release something, as far as can be told without a lock.
@@ -174,12 +174,12 @@ impl<'a> Submission<'a> {
         self.kept.add(owner, bytes);
     }
 
-    /// The address of `bytes` of ordinary memory that last until the work has ended. Once only.
-    pub(crate) fn scratch(&mut self, bytes: usize) -> usize {
-        assert_eq!(self.kept.scratch.capacity(), 0, "the scratch may be in use");
-        self.kept.scratch = Vec::with_capacity(bytes);
+    /// Keeps `scratch` until the work has ended, and gives its address. Once only.
+    pub(crate) fn keep_scratch(&mut self, scratch: Scratch) -> usize {
+        assert!(self.kept.scratch.is_none(), "the scratch may be in use");
+        let (address, bytes) = self.kept.scratch.insert(scratch).range();
         self.kept.bytes = self.kept.bytes.saturating_add(bytes);
-        self.kept.scratch.as_mut_ptr().expose_provenance()
+        address
     }
 
     #[cfg(feature = "cudarc")]
