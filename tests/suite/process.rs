@@ -69,7 +69,7 @@ fn a_forked_child_is_refused_and_drops_in_silence(rig: &Rig) -> Outcome {
             stream.scope(|s| s.upload(&spare, &dev)),
             stream.synchronize(),
             event.wait(),
-            block_on(event.clone()).map_err(Into::into),
+            block_on(event.clone()),
         ] {
             assert_eq!(kind(result), ErrorKind::Forked);
         }

@@ -231,7 +231,7 @@ fn a_shared_pin_need_not_wait_for_a_small_staged_upload(rig: &Rig) -> Outcome {
     let stager = Stager::builder(gpu).pinned_bytes(1 << 20).build()?;
     let (stream, dev) = (Stream::new(gpu)?, DeviceBuf::zeroed(gpu, shared.len())?);
     let hold = rig.hold(&stream)?;
-    for len in [100, shared.len()] {
+    for len in [100, 4096, shared.len()] {
         stager.upload(&stream, &shared[..len], dev.slice(..len)?)?;
     }
     with_registered(gpu, &shared, RegisterFlags::default(), |_| ())?;
@@ -275,14 +275,17 @@ fn copies_from_a_clone_survive_pins_that_come_and_go(rig: &Rig) -> Outcome {
             match way {
                 0 => stream.scope(|s| s.upload(&shared, &dev)),
                 1 => stream.scope(|s| s.upload_pieces([&shared], [&dev], halves)),
-                _ => stager.upload(&stream, &shared, &dev),
+                2 => stager.upload(&stream, &shared, &dev),
+                _ => [0..half, half..2 * half].into_iter().try_for_each(|part| {
+                    stager.upload(&stream, &shared[part.clone()], dev.slice(part)?)
+                }),
             }?;
             assert!(read(&stream, &dev)? == shared);
         }
         Ok(())
     };
     std::thread::scope(|threads| {
-        let copiers = [0, 1, 2].map(|way| threads.spawn(move || copy(way)));
+        let copiers = [0, 1, 2, 3].map(|way| threads.spawn(move || copy(way)));
         let pin = |_| {
             with_registered(gpu, &shared, Default::default(), |_| {
                 std::thread::yield_now()

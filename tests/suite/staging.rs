@@ -29,7 +29,9 @@ cases![
     both(a_large_job_on_many_threads_makes_the_round_trip),
     sim(a_small_source_is_free_again_even_if_the_driver_reads_late)
         .machine(|| Sim::builder().pageable_access(true)),
-    sim(small_uploads_behind_a_busy_stream_keep_a_bounded_copy),
+    sim(small_uploads_behind_a_busy_stream_keep_a_bounded_copy)
+        .machine(|| Sim::builder().batch_copy(false)),
+    both(a_small_source_is_free_again_behind_a_busy_stream),
     sim(pinned_memory_stays_within_the_limit),
     sim(one_stager_serves_two_devices).machine(|| Sim::builder().devices(2)),
     sim(a_job_finishes_without_worker_threads).own_process(),
@@ -71,7 +73,8 @@ fn any_size_and_alignment_makes_the_round_trip(rig: &Rig) -> Outcome {
         16 * KIB + 1,
         24 * KIB,
         24 * KIB + 1,
-        32 * KIB + 1,
+        64 * KIB,
+        64 * KIB + 1,
         128 * KIB + 1,
         256 * KIB,
         256 * KIB + 1,
@@ -211,8 +214,11 @@ fn a_wrapped_stream_and_the_legacy_stream_work(rig: &Rig) -> Outcome {
     let foreign = rig.foreign_stream()?;
     // SAFETY: the owner keeps the stream alive, and nobody captures it.
     let wrapped = unsafe { Stream::from_raw(rig.device(), foreign.as_raw(), foreign) }?;
-    round_trip(&stager, &wrapped, 3 * MIB, 6)?;
-    round_trip(&stager, &Stream::legacy(rig.device()), 3 * MIB, 7)
+    for len in [4 * KIB, 3 * MIB] {
+        round_trip(&stager, &wrapped, len, 6)?;
+        round_trip(&stager, &Stream::legacy(rig.device()), len, 7)?;
+    }
+    Ok(())
 }
 
 fn padded_and_zero_sized_elements_make_the_round_trip(rig: &Rig) -> Outcome {
@@ -433,6 +439,9 @@ fn each_size_takes_its_own_way(rig: &Rig) -> Outcome {
         ],
         [0, 1, 1, 1, 32]
     );
+    assert_eq!(sim.calls("cuMemcpyBatchAsync"), 0);
+    assert_eq!(copies(&ordinary[..4 * KIB]), 0);
+    assert_eq!(sim.calls("cuMemcpyBatchAsync"), 1);
     Ok(stream.synchronize()?)
 }
 
@@ -449,6 +458,32 @@ fn a_small_source_is_free_again_even_if_the_driver_reads_late(rig: &Rig) -> Outc
         hold.release();
         let expected = [vec![2; len / 2], vec![1; len / 2]].concat();
         data::compare(&read_back(&stream, &dev)?, &expected)?;
+    }
+    Ok(())
+}
+
+fn a_small_source_is_free_again_behind_a_busy_stream(rig: &Rig) -> Outcome {
+    let (stager, stream) = small(rig)?;
+    for (len, pinned) in [64, 4 * KIB, 24 * KIB]
+        .into_iter()
+        .flat_map(|len| [(len, false), (len, true)])
+    {
+        let dev = DeviceBuf::<u8>::zeroed(rig.device(), len)?;
+        let mut ordinary = data::random::<u8>(len, 21);
+        let mut buffer = PinnedBuf::from_slice(rig.device(), &ordinary)?;
+        let source = if pinned {
+            &mut buffer[..]
+        } else {
+            &mut ordinary[..]
+        };
+        let before = cuda_pinned::alloc(rig.device(), len)?;
+        let hold = rig.hold_at_most(&stream, std::time::Duration::from_millis(200))?;
+        let before = stream.download(&dev, before)?;
+        stager.upload(&stream, source, &dev)?;
+        source.fill(0);
+        hold.release();
+        data::compare(&before.wait()?, &vec![0; len])?;
+        data::check(&read_back(&stream, &dev)?, 21)?;
     }
     Ok(())
 }

@@ -4,7 +4,6 @@
 use super::kernel;
 use super::pieces::Job;
 use crate::error::Result;
-use crate::runtime::RawStream;
 use crate::runtime::gather::RawKernel;
 use crate::transfer::Submission;
 
@@ -47,9 +46,7 @@ impl Route {
         {
             return Ok(Self::Kernel(kernel));
         }
-        let batches = wanted != Method::Loop
-            && submission.stream().raw() != RawStream::LEGACY
-            && submission.device().runtime().has_batch_copy();
+        let batches = wanted != Method::Loop && submission.stream().takes_batches();
         Ok(if batches { Self::Batch } else { Self::Loop })
     }
 

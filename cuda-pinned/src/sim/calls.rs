@@ -9,6 +9,7 @@ use super::machine::{Locked, Machine, new_handle};
 use super::memory::Kind;
 use super::queue::{Event, Marker, Work};
 use crate::error::CudaError;
+use crate::runtime::gather::Reads;
 use crate::runtime::image::{Copy2d, RawTexture, TextureRequest};
 use crate::runtime::{
     CaptureMode, Direction, EventOptions, Location, Properties, RawContext, RawEvent, RawStream,
@@ -50,7 +51,7 @@ pub(super) unsafe fn move_bytes(from: usize, to: usize, bytes: usize) {
 pub(super) unsafe fn copy(
     state: &mut Locked<'_>,
     stream: RawStream,
-    direction: Direction,
+    (direction, reads): (Direction, Reads),
     host: usize,
     device: usize,
     bytes: usize,
@@ -68,7 +69,11 @@ pub(super) unsafe fn copy(
         None if host == 0 => return Err(CudaError::InvalidValue),
         None => !state.options.pageable_access,
     };
-    if waits && direction == Direction::Up && bytes <= STAGED_BYTES {
+    if direction == Direction::Up
+        && (reads == Reads::DuringTheCall || waits && bytes <= STAGED_BYTES)
+    {
+        // The source has been read by the time that the work runs.
+        claims.truncate(1);
         let mut staged = Box::<[u8]>::new_uninit_slice(bytes);
         // SAFETY: the caller lends the source, and `staged` has room for it.
         unsafe { move_bytes(host, staged.as_mut_ptr().expose_provenance(), bytes) };
@@ -314,7 +319,16 @@ impl Runtime for Simulator {
                 return Ok(());
             }
             // SAFETY: `cudaMemcpyAsync` asks the same of its caller.
-            unsafe { copy(state, stream, direction, host, device, bytes) }
+            unsafe {
+                copy(
+                    state,
+                    stream,
+                    (direction, Reads::InStreamOrder),
+                    host,
+                    device,
+                    bytes,
+                )
+            }
         })
     }
 

@@ -70,6 +70,18 @@ impl Copier {
     }
 }
 
+/// Starts fetching a range into this core's cache. It is a hint, so any address will do.
+pub(super) fn prefetch(address: usize, bytes: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for line in (address..address + bytes).step_by(LINE) {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: every x86-64 CPU has the instruction, which cannot fault.
+        unsafe { _mm_prefetch(std::ptr::without_provenance(line), _MM_HINT_T1) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (address, bytes);
+}
+
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     /// Goes through four pages at a time, since the hardware prefetches within a page, and then

@@ -2,6 +2,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::{fmt, ptr};
 
+use super::copy::prefetch;
 use super::download::{self, Sink};
 use super::pipeline::Piece;
 use super::slots::Slots;
@@ -96,6 +97,7 @@ impl Stager {
         if bytes == 0 {
             return Ok(());
         }
+        prefetch(source.as_ptr().addr(), bytes.min(self.tuning().upload_head));
         let mut submission = self.submission(stream)?;
         let device = destination.bind(&mut submission)?;
         let piece = Piece {
@@ -103,15 +105,23 @@ impl Stager {
             device,
             bytes,
         };
-        // SAFETY: the device memory is bound, and the source is borrowed for the call.
+        let left = match small::Upload::choose(self, &mut submission, &piece)? {
+            // SAFETY: the device memory is bound, and the source is borrowed for the call.
+            Some(way) => unsafe { way.run(self, submission, &piece) }?,
+            None => Some(submission),
+        };
+        let Some(submission) = left else {
+            return Ok(());
+        };
+        // SAFETY: as above.
         unsafe {
-            match small::Upload::choose(self, &mut submission, &piece)? {
-                Some(way) => way.run(self, submission, piece),
-                None => {
-                    let pieces = &mut [piece.map(Source::Memory)];
-                    upload::run(self, submission, stream, pieces, None)
-                }
-            }
+            upload::run(
+                self,
+                submission,
+                stream,
+                &mut [piece.map(Source::Memory)],
+                None,
+            )
         }
     }
 
@@ -122,7 +132,7 @@ impl Stager {
     /// As [`upload`](Self::upload), and [`ErrorKind::ReadOnly`].
     ///
     /// # Aborts
-    /// As [`Stream::scope`], if the destination is pinned or under 256 KiB.
+    /// As [`Stream::scope`], if the destination is pinned or between 64 and 256 KiB.
     pub fn download<T: Copy>(
         &self,
         stream: &Stream,
@@ -208,7 +218,7 @@ impl Stager {
         // the destination.
         unsafe {
             match small::Download::choose(self, &mut submission, &piece)? {
-                Some(way) => way.run(self, submission, piece),
+                Some(way) => way.run(submission, piece),
                 None => download::run(self, submission, stream, &mut [piece.map(sink)], None),
             }
         }

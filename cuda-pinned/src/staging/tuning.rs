@@ -38,10 +38,14 @@ pub(super) struct Tuning {
     pub grain: usize,
     /// A job gets one worker for each so many bytes.
     pub bytes_per_worker: usize,
+    /// Up to this size, copying an upload once more costs no more than leasing its source.
+    pub tiny_upload: usize,
     /// Up to this size the driver puts an upload's bytes into its command, and a slot gains nothing.
     pub plain_upload: usize,
     /// Above that and up to this, an upload goes through one slot, with no pipeline.
     pub small_upload: usize,
+    /// So much of an upload is fetched while the call makes its checks.
+    pub upload_head: usize,
     /// Up to this size a download goes through one slot, with no pipeline.
     pub small_download: usize,
     /// Above that and below this, the driver's own staging of a download is the faster.
@@ -75,9 +79,11 @@ impl Default for Tuning {
             least_chunk: 128 * KIB,
             grain: 256 * KIB,
             bytes_per_worker: 128 * KIB,
+            tiny_upload: KIB,
             plain_upload: 24 * KIB,
             small_upload: 256 * KIB,
-            small_download: 32 * KIB,
+            upload_head: KIB,
+            small_download: 64 * KIB,
             plain_download: 256 * KIB,
             download_threads: 12,
             large_download: 16 * MIB,
@@ -124,6 +130,7 @@ impl Tuning {
             "least_chunk" => self.least_chunk = value,
             "grain" => self.grain = value,
             "bytes_per_worker" => self.bytes_per_worker = value.max(1),
+            "tiny_upload" => self.tiny_upload = value,
             "plain_upload" => self.plain_upload = value,
             "small_upload" => self.small_upload = value,
             "small_download" => self.small_download = value,
@@ -131,6 +138,7 @@ impl Tuning {
             "download_threads" => self.download_threads = value.max(1),
             "large_download" => self.large_download = value,
             "large_download_threads" => self.large_download_threads = value.max(1),
+            "upload_head" => self.upload_head = value,
             "vector_bits" => self.vector_bits = value,
             "large_upload" => self.large_upload = value,
             "streaming_tail" => self.streaming_tail = value,

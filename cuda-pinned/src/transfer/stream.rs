@@ -157,6 +157,10 @@ impl Stream {
         self.queue.raw
     }
 
+    pub(crate) fn takes_batches(&self) -> bool {
+        self.raw() != RawStream::LEGACY && self.device().runtime().has_batch_copy()
+    }
+
     pub(super) fn latest(&self) -> &Arc<Latest> {
         &self.queue.latest
     }

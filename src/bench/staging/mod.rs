@@ -177,7 +177,7 @@ fn sizes(cx: &Context) -> Result<(Vec<usize>, usize)> {
 
 fn rounds(cx: &Context, bytes: usize) -> Result<usize> {
     // Small copies differ from the driver's by a few percent, which takes many turns to see.
-    let most = if bytes <= MIB { 41 } else { 11 };
+    let most = if bytes <= 256 << 10 { 61 } else { 11 };
     Ok(cx
         .choice("rounds")?
         .unwrap_or((4 * GIB / bytes).clamp(3, most)))

@@ -28,6 +28,8 @@ pub const OPERATIONS: &[Operation] = operations! {
         pool_waits,
         build_a_stager,
         stage_small_slices,
+        stage_as_a_batch,
+        stage_through_one_slot,
         stage_through_the_ring,
         stage_jobs,
         ring,

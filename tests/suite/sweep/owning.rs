@@ -265,6 +265,14 @@ pub fn stage_small_slices(run: &Run) -> Result<()> {
     stage(run, vec![0; LEN], vec![0; LEN])
 }
 
+pub fn stage_as_a_batch(run: &Run) -> Result<()> {
+    stage(run, vec![0; 4 << 10], vec![0; 4 << 10])
+}
+
+pub fn stage_through_one_slot(run: &Run) -> Result<()> {
+    stage(run, vec![0; 28 << 10], vec![0; 28 << 10])
+}
+
 pub fn stage_jobs(run: &Run) -> Result<()> {
     let ((stream, dev), stager) = (setup(run, 2 * LEN)?, stager(run)?);
     let (front, rest) = (dev.slice(..LEN)?, dev.slice(LEN..)?);

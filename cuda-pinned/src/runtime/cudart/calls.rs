@@ -90,11 +90,9 @@ calls! {
     cudaFreeAsync(*mut c_void, cudaStream_t);
     cudaMemsetAsync(*mut c_void, c_int, usize, cudaStream_t);
     cudaMemcpy2DAsync(*mut c_void, usize, *const c_void, usize, usize, usize, cudaMemcpyKind, cudaStream_t);
-    cudaMemcpyAsync(*mut c_void, *const c_void, usize, cudaMemcpyKind, cudaStream_t);
 
     cudaStreamCreateWithFlags(*mut cudaStream_t, c_uint);
     cudaStreamDestroy(cudaStream_t);
-    cudaStreamSynchronize(cudaStream_t);
     cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, c_uint);
 
     cudaEventCreateWithFlags(*mut cudaEvent_t, c_uint);

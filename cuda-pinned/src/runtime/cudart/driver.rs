@@ -1,5 +1,6 @@
 //! The driver's own functions, for what the runtime cannot do without creating a context or
-//! touching the thread's last error.
+//! touching the thread's last error, and for the calls of a small copy, where going through the
+//! runtime measured a percent of the time.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::mem;
@@ -99,6 +100,9 @@ driver! {
     cuTexObjectDestroy(u64);
     cuStreamGetCtx(cudaStream_t, *mut Context);
     cuStreamIsCapturing(cudaStream_t, *mut c_uint);
+    cuStreamSynchronize(cudaStream_t);
+    cuMemcpyHtoDAsync_v2(u64, *const c_void, usize, cudaStream_t);
+    cuMemcpyDtoHAsync_v2(*mut c_void, u64, usize, cudaStream_t);
     cuEventQuery(cudaEvent_t);
     cuModuleLoadData(*mut Module, *const c_void);
     cuModuleGetFunction(*mut Function, Module, *const c_char);

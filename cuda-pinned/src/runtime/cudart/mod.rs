@@ -219,13 +219,14 @@ impl Runtime for Cudart {
         bytes: usize,
         stream: RawStream,
     ) -> Status {
-        let (to, from, kind) = match direction {
-            Direction::Up => (device, host, cudaMemcpyKind::cudaMemcpyHostToDevice),
-            Direction::Down => (host, device, cudaMemcpyKind::cudaMemcpyDeviceToHost),
-        };
+        let (driver, stream) = (self.driver()?, pointer(stream.0));
+        let (host, device) = (pointer(host), device as u64);
         // SAFETY: the caller keeps both ranges alive until its live stream has passed this.
         check(unsafe {
-            (self.calls.cudaMemcpyAsync)(pointer(to), pointer(from), bytes, kind, pointer(stream.0))
+            match direction {
+                Direction::Up => (driver.cuMemcpyHtoDAsync_v2)(device, host, bytes, stream),
+                Direction::Down => (driver.cuMemcpyDtoHAsync_v2)(host, device, bytes, stream),
+            }
         })
     }
 
@@ -244,7 +245,7 @@ impl Runtime for Cudart {
 
     unsafe fn stream_synchronize(&self, stream: RawStream) -> Status {
         // SAFETY: the caller's stream is live.
-        check(unsafe { (self.calls.cudaStreamSynchronize)(pointer(stream.0)) })
+        check(unsafe { (self.driver()?.cuStreamSynchronize)(pointer(stream.0)) })
     }
 
     unsafe fn stream_is_capturing(&self, stream: RawStream) -> Status<bool> {
