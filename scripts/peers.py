@@ -152,7 +152,7 @@ def main() -> int:
     parser.add_argument("--output", type=Path, default=Path("peers.json"))
     parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=LIBRARIES)
     parser.add_argument("--mib", type=int, default=1024, help="the size of the large jobs")
-    parser.add_argument("--seconds", type=float, default=72, help="the limit for the whole run")
+    parser.add_argument("--seconds", type=float, default=120, help="the limit for the whole run")
     parser.add_argument("--sim", action="store_true", help="cuda-pinned alone, with no figures")
     options = parser.parse_args()
     if not 16 <= options.mib <= 1024:

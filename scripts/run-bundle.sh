@@ -66,7 +66,7 @@ for request; do
         done
         ;;
     peers)
-        attempt peers "${limit:-90}" "${PYTHON:-python3}" -B "$here/peers.py" \
+        attempt peers "${limit:-140}" "${PYTHON:-python3}" -B "$here/peers.py" \
             --rust "$here/peers-rust" --output "${OUT:-.}/peers.json" "${arguments[@]}"
         ;;
     sanitizer)

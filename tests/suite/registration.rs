@@ -1,6 +1,7 @@
 //! Pinning a user's memory where it is.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cuda_pinned::gather::Piece;
 use cuda_pinned::sim::Sim;
@@ -269,9 +270,17 @@ fn copies_from_a_clone_survive_pins_that_come_and_go(rig: &Rig) -> Outcome {
         Piece::new(half),
         Piece::new(half).host(0, half).device(0, half),
     ];
+    let pins = AtomicUsize::new(0);
     let copy = |way| -> cuda_pinned::Result<()> {
         let (stream, dev) = (Stream::new(gpu)?, DeviceBuf::zeroed(gpu, shared.len())?);
+        let mut rounds = 0;
         while !done.is_raised() {
+            // The driver lets a registration wait for as long as copies overlap one another.
+            if rounds > 8 * pins.load(Ordering::Relaxed) + 8 {
+                std::thread::yield_now();
+                continue;
+            }
+            rounds += 1;
             match way {
                 0 => stream.scope(|s| s.upload(&shared, &dev)),
                 1 => stream.scope(|s| s.upload_pieces([&shared], [&dev], halves)),
@@ -287,6 +296,7 @@ fn copies_from_a_clone_survive_pins_that_come_and_go(rig: &Rig) -> Outcome {
     std::thread::scope(|threads| {
         let copiers = [0, 1, 2, 3].map(|way| threads.spawn(move || copy(way)));
         let pin = |_| {
+            pins.fetch_add(1, Ordering::Relaxed);
             with_registered(gpu, &shared, Default::default(), |_| {
                 std::thread::yield_now()
             })
