@@ -385,7 +385,11 @@ fn a_run_of_small_uploads_frees_each_destination_once_it_has_passed(rig: &Rig) -
 
 fn a_large_job_on_many_threads_makes_the_round_trip(rig: &Rig) -> Outcome {
     // The thresholds are lowered, so that one modest job changes its kind of stores on the way.
-    let tuned = [("large_upload", 4 * MIB), ("streaming_tail", MIB)];
+    let tuned = [
+        ("large_upload", 4 * MIB),
+        ("streaming_tail", MIB),
+        ("lagging_chunks", 1),
+    ];
     let builder = Stager::builder(rig.device()).threads(12);
     let builder = tuned
         .into_iter()

@@ -117,6 +117,7 @@ unsafe fn lead(
                 .flatten()
             {
                 outcome.into_result()?;
+                pipeline.note_arrival(arrived);
                 // SAFETY: the chunk has arrived, and stays in `chunks` until its batch is done.
                 unsafe { empty(pipeline, pieces, chunk) }?;
                 arrived += 1;

@@ -20,6 +20,9 @@ use crate::transfer::{Event, InFlight, Stopped, Stream, Submission};
 /// Pinned pieces go in steps of this size when somebody watches, so that they can be cancelled.
 const DIRECT_STEP: usize = 64 << 20;
 
+/// Threads that keep up with the link have fewer chunks than this in hand.
+const BEHIND: usize = 3;
+
 /// The longest that a watcher goes unheard while the job waits.
 const HEARTBEAT: Duration = Duration::from_millis(20);
 
@@ -50,6 +53,8 @@ pub(super) struct Pipeline<'p, 'a> {
     pub done: u64,
     total: u64,
     work: Work,
+    /// For how many chunks in a row the threads have been behind the link.
+    lag: usize,
     tasks: &'p Tasks<'a>,
     crew: &'p Crew<'p>,
     /// The threads on the job, the leader included.
@@ -123,6 +128,7 @@ pub(super) fn run<'a>(
             done: 0,
             total: total as u64,
             work,
+            lag: 0,
             tasks: &tasks,
             crew,
             threads: workers + 1,
@@ -255,6 +261,14 @@ impl<'a> Pipeline<'_, 'a> {
     fn return_borrows(&mut self) -> Result<()> {
         let borrowed = std::mem::take(&mut self.borrowed);
         self.stream.wait_or_abort(&borrowed.event)
+    }
+
+    /// Hears that a chunk has come down, behind `waiting` others that are not emptied yet.
+    pub fn note_arrival(&mut self, waiting: usize) {
+        self.lag = if waiting >= BEHIND { self.lag + 1 } else { 0 };
+        if self.work == Work::Down && self.lag >= self.stager.tuning().lagging_chunks {
+            self.work = Work::DownLagging;
+        }
     }
 
     /// Has the workers copy a range.

@@ -12,6 +12,8 @@ const MIB: usize = 1 << 20;
 pub(super) enum Work {
     Up,
     Down,
+    /// What a download turns into when its threads cannot keep up with the link.
+    DownLagging,
     /// Into pages that are not there yet. Their faults, and not the link, set the speed.
     DownFresh,
 }
@@ -20,7 +22,7 @@ impl Work {
     pub fn direction(self) -> Direction {
         match self {
             Self::Up => Direction::Up,
-            Self::Down | Self::DownFresh => Direction::Down,
+            Self::Down | Self::DownLagging | Self::DownFresh => Direction::Down,
         }
     }
 }
@@ -66,8 +68,11 @@ pub(super) struct Tuning {
     /// Its last bytes are streamed all the same, since nothing comes after to push them out.
     pub streaming_tail: usize,
     /// A download with this many threads demotes. That halves each thread's speed, and without it
-    /// the link falls to half in some runs. Demoting some chunks and not others is worse than both.
+    /// the link falls to half in some runs. Going back and forth is worse than either.
     pub demoting_threads: usize,
+    /// It stops for good once its threads have been behind the link for this many chunks in a row,
+    /// which is more than one stall lines up. Slow cores cannot afford to demote.
+    pub lagging_chunks: usize,
 }
 
 impl Default for Tuning {
@@ -93,6 +98,7 @@ impl Default for Tuning {
             cached_threads: 12,
             streaming_tail: 32 * MIB,
             demoting_threads: 8,
+            lagging_chunks: 16,
         }
     }
 }
@@ -143,6 +149,7 @@ impl Tuning {
             "large_upload" => self.large_upload = value,
             "streaming_tail" => self.streaming_tail = value,
             "demoting_threads" => self.demoting_threads = value,
+            "lagging_chunks" => self.lagging_chunks = value,
             "cached_threads" => self.cached_threads = value,
             _ => return None,
         }
