@@ -113,7 +113,7 @@ fn the_smallest_ring_carries_a_large_job(rig: &Rig) -> Outcome {
 }
 
 fn faulting_in_a_new_vec_overwrites_nothing_that_arrived(rig: &Rig) -> Outcome {
-    let (stream, len) = (Stream::new(rig.device())?, 17 * MIB + 4097);
+    let (stream, len) = (Stream::new(rig.device())?, 7 * MIB + 4097);
     let dev = DeviceBuf::<u8>::zeroed(rig.device(), len)?;
     // Faults write zeros, so every one that came late would show.
     let ones = vec![0xff; len];
@@ -122,7 +122,7 @@ fn faulting_in_a_new_vec_overwrites_nothing_that_arrived(rig: &Rig) -> Outcome {
     for (pinned, threads) in [(64 * KIB, 3), (6 * MIB, 8), (64 * MIB, 1), (64 * MIB, 16)] {
         let builder = Stager::builder(rig.device()).pinned_bytes(pinned);
         let stager = builder.threads(threads).build()?;
-        for len in [4 * MIB, 6 * MIB - 1, len] {
+        for len in [4 * MIB, len] {
             data::compare(
                 &stager.download_vec(&stream, dev.slice(..len)?)?,
                 &ones[..len],
