@@ -34,6 +34,7 @@ line { stroke: #1f2328 }
 
 def number(value: float) -> str:
     """Three significant digits, with no exponent."""
+    value = float(f"{value:.3g}") if abs(value) < 1000 else value
     decimals = 2 - math.floor(math.log10(abs(value))) if value else 0
     return f"{value:.{max(decimals, 0)}f}"
 
