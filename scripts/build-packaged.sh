@@ -18,7 +18,7 @@ out=$(cd "$1" && pwd)
 cd "$(dirname "$0")/.."
 checkout=$PWD
 CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-target}")
-export CARGO_TARGET_DIR CARGO_PROFILE_DEV_DEBUG=line-tables-only
+export CARGO_TARGET_DIR CARGO_PROFILE_DEV_DEBUG=${CARGO_PROFILE_DEV_DEBUG:-line-tables-only}
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 

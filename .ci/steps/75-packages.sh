@@ -20,7 +20,7 @@ if grep -r cuda_pinned_rig "$scratch/crates"; then
 fi
 
 # As docs.rs builds them: from the package, with its settings, no toolkit and unstable features.
-export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target} CARGO_PROFILE_DEV_DEBUG=line-tables-only
+export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target}
 export DOCS_RS=1 RUSTDOC=$PWD/scripts/unstable-rustdoc.sh
 docs_rs() {
     cargo rustdoc --lib --manifest-path "$scratch/crates/$1/Cargo.toml" \
