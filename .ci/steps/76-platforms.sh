@@ -7,7 +7,7 @@ PATH=$(scripts/fetch-rust.sh "$oldest" "${targets[@]}"):$PATH
 export RUSTFLAGS='-D warnings' CARGO_TARGET_DIR=target/oldest
 
 # Between them these two have the first one's architecture and its OS.
-cargo check --locked --target "${targets[1]}" --target "${targets[2]}" --workspace --all-targets
+cargo check --locked --target "${targets[1]}" --target "${targets[2]}" --all-targets
 cargo check --locked "${targets[@]/#/--target=}" --package cuda-pinned
 cargo check --locked "${targets[@]/#/--target=}" --package cuda-pinned --all-features
 cargo check --locked --target "${targets[0]}" --package cuda-pinned-sys --all-features

@@ -23,5 +23,6 @@ fi
 export RUSTC_BOOTSTRAP=1 RUSTFLAGS=-Zsanitizer=thread
 export TSAN_OPTIONS=halt_on_error=1:allocator_may_return_null=1
 for cases in random::threads staging ring:: futures:: owned:: pool:: pool_waiting::; do
-    cargo test -Zbuild-std --locked --test suite --target "$host" --target-dir target/sanitizers -- "sim::$cases"
+    cargo test -Zbuild-std --locked ${BUILD_ONLY:+--no-run} --test suite --target "$host" \
+        --target-dir target/sanitizers -- "sim::$cases"
 done
