@@ -6,10 +6,8 @@ targets=(x86_64-unknown-linux-gnu aarch64-unknown-linux-gnu x86_64-pc-windows-ms
 PATH=$(scripts/fetch-rust.sh "$oldest" "${targets[@]}"):$PATH
 export RUSTFLAGS='-D warnings' CARGO_TARGET_DIR=target/oldest
 
-# Between them these two have the first one's architecture and its OS. The tests differ by OS alone.
-others=(--target "${targets[1]}" --target "${targets[2]}")
-cargo check --locked "${others[@]}"
-cargo check --locked --target "${targets[2]}" --all-targets
+# Between them these two have the first one's architecture and its OS.
+cargo check --locked --target "${targets[1]}" --target "${targets[2]}" --all-targets
 cargo check --locked "${targets[@]/#/--target=}" --package cuda-pinned
-cargo check --locked "${others[@]}" --package cuda-pinned --all-features
+cargo check --locked "${targets[@]/#/--target=}" --package cuda-pinned --all-features
 cargo check --locked --target "${targets[0]}" --package cuda-pinned-sys --all-features
