@@ -22,6 +22,7 @@ cases![
     both(the_memlock_limit_does_not_stop_pinning).own_process(),
     both(a_constant_can_be_pinned_and_uploaded),
     sim(only_whole_huge_pages_are_asked_for),
+    both(shared_pages_are_huge_where_the_system_allows),
     sim(refused_advice_placement_and_threads_cost_nothing).own_process(),
     sim(a_refused_mapping_is_an_error_or_falls_back),
     both(a_missing_numa_node_is_refused),
@@ -113,8 +114,18 @@ fn a_constant_can_be_pinned_and_uploaded(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+fn huge_page() -> usize {
+    let told = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size");
+    told.map_or(HUGE, |size| size.trim().parse().unwrap())
+}
+
 /// Whether the kernel was asked for huge pages at this byte.
 fn is_advised(byte: &u8) -> io::Result<bool> {
+    Ok(mapping_field(byte, "VmFlags:")?.contains(" hg"))
+}
+
+/// What the kernel says of the mapping that holds this byte.
+fn mapping_field(byte: &u8, name: &str) -> io::Result<String> {
     let (maps, address) = (
         fs::read_to_string("/proc/self/smaps")?,
         ptr::from_ref(byte).addr(),
@@ -125,26 +136,45 @@ fn is_advised(byte: &u8) -> io::Result<bool> {
         Some((hex(start)?..hex(end)?).contains(&address))
     };
     let mut lines = maps.lines().skip_while(|line| holds(line) != Some(true));
-    Ok(lines
-        .find(|line| line.starts_with("VmFlags"))
-        .is_some_and(|flags| flags.contains(" hg")))
+    let field = lines.find_map(|line| line.strip_prefix(name));
+    Ok(field.unwrap_or_default().into())
 }
 
 fn only_whole_huge_pages_are_asked_for(rig: &Rig) -> Outcome {
-    let small = alloc::<u8>(rig.device(), HUGE - 1)?;
+    let huge = huge_page();
+    let small = alloc::<u8>(rig.device(), huge - 1)?;
     let declined = AllocOptions::new()
         .huge_pages(false)
-        .alloc::<u8>(rig.device(), HUGE)?;
+        .alloc::<u8>(rig.device(), huge)?;
     assert_eq!(sim(rig).calls("madvise"), 0);
-    let large = alloc::<u8>(rig.device(), HUGE + 1)?;
+    let large = alloc::<u8>(rig.device(), huge + 1)?;
     assert_eq!(
-        (large.as_ptr().addr() % HUGE, sim(rig).calls("madvise")),
+        (large.as_ptr().addr() % huge, sim(rig).calls("madvise")),
         (0, 1)
     );
     assert!(is_advised(&large[0])? || !HostInfo::read().huge_pages);
-    assert!(!is_advised(&large[HUGE])? && !is_advised(&small[0])? && !is_advised(&declined[0])?);
+    assert!(!is_advised(&large[huge])? && !is_advised(&small[0])? && !is_advised(&declined[0])?);
     let report = sim(rig).report();
-    assert_eq!((report.registrations, report.pinned_bytes), (3, 3 * HUGE));
+    assert_eq!((report.registrations, report.pinned_bytes), (3, 3 * huge));
+    Ok(())
+}
+
+fn shared_pages_are_huge_where_the_system_allows(rig: &Rig) -> Outcome {
+    const MADV_COLLAPSE: i32 = 25;
+    let (huge, options) = (huge_page(), AllocOptions::new().shared_across_fork(true));
+    let buffer = options.alloc::<u8>(rig.device(), 2 * huge + 1)?;
+    assert!(mapping_field(&buffer[0], "VmFlags:")?.contains(" sh"));
+    let mapped = mapping_field(&buffer[0], "ShmemPmdMapped:")?;
+    let room = Mapping::new(2 * huge, libc::PROT_NONE, libc::MAP_PRIVATE)?;
+    // SAFETY: an aligned part of our own mapping is replaced, and written only if that worked.
+    let allowed = unsafe {
+        let start = room.0.add(room.0.align_offset(huge)).cast();
+        let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
+        assert_eq!(libc::mmap(start, huge, WRITABLE, flags, -1, 0), start);
+        start.cast::<u8>().write_volatile(0);
+        libc::madvise(start, huge, MADV_COLLAPSE) == 0
+    };
+    assert!(mapped.trim() != "0 kB" || !allowed);
     Ok(())
 }
 
@@ -153,10 +183,12 @@ fn refused_advice_placement_and_threads_cost_nothing(rig: &Rig) -> Outcome {
     for call in ["pthread_create", "madvise", "mbind"] {
         let injected = sim(rig).inject(Failure::of(call).for_good().os_error(libc::EPERM));
         let options = AllocOptions::new().numa_node(0).threads(4);
-        let host = options.alloc::<u64>(rig.device(), HUGE / 2)?;
-        assert!(injected.fired(), "{call}");
-        assert!(host.iter().all(|&word| word == 0));
-        assert_eq!(sim(rig).report().registrations, 1);
+        for options in [options.clone(), options.shared_across_fork(true)] {
+            let host = options.alloc::<u64>(rig.device(), huge_page() / 2)?;
+            assert!(injected.fired(), "{call}");
+            assert!(host.iter().all(|&word| word == 0));
+            assert_eq!(sim(rig).report().registrations, 1);
+        }
     }
     Ok(())
 }

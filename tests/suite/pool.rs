@@ -2,6 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::mpsc;
+use std::time::Duration;
 use std::{mem, thread};
 
 use cuda_pinned::sim::{Failure, Sim};
@@ -25,6 +26,14 @@ cases![
     both(a_block_in_flight_is_not_reused_and_holds_up_no_other),
     both(idle_slabs_make_way_for_a_larger_one),
     both(reserve_pins_bounded_slabs_and_trim_releases_the_idle),
+    both(reserving_the_limit_costs_no_capacity),
+    both(a_reserved_slab_has_the_pools_alignment),
+    both(a_limit_that_is_not_whole_pages_can_be_reserved),
+    sim(a_failed_reserve_leaves_what_it_found).machine(|| Sim::builder().pinned_limit(16 * MIB)),
+    sim(a_reserve_beyond_free_memory_pins_nothing),
+    sim(a_reserve_that_is_refused_in_one_piece_takes_several),
+    both(small_blocks_keep_no_large_one_out),
+    both(small_blocks_share_large_slabs_at_the_limit),
     both(a_buffer_outlives_the_pool),
     both(a_region_keeps_its_slab_pinned),
     sim(a_warm_pool_makes_no_call),
@@ -269,6 +278,120 @@ fn reserve_pins_bounded_slabs_and_trim_releases_the_idle(rig: &Rig) -> Outcome {
     let stats = pool.stats();
     assert_eq!((stats.pinned_bytes, stats.slabs), (held.len(), 1));
     assert_eq!((stats.pin_calls, stats.release_calls), (3, 2));
+    Ok(())
+}
+
+fn reserving_the_limit_costs_no_capacity(rig: &Rig) -> Outcome {
+    // Two fit in the limit, and one in a slab of the default size.
+    const BLOCK: usize = 258 * MIB;
+    let pool = limited(rig, 2 * BLOCK)?;
+    // This leaves an idle slab that is too small for either.
+    drop(pool.alloc::<u8>(1)?);
+    pool.reserve(2 * BLOCK)?;
+    let reserved = pool.stats();
+    let _both = [pool.alloc_dirty::<u8>(BLOCK)?, pool.alloc_dirty(BLOCK)?];
+    assert_eq!(pool.stats().pin_calls, reserved.pin_calls);
+    Ok(())
+}
+
+fn a_reserved_slab_has_the_pools_alignment(rig: &Rig) -> Outcome {
+    let builder = Pool::builder(rig.device()).limit(MIB);
+    let pool = builder
+        .options(AllocOptions::new().align(64 * MIB))
+        .build()?;
+    pool.reserve(MIB)?;
+    let _whole = pool.alloc::<u8>(MIB)?;
+    assert_eq!(pool.stats().pin_calls, 1);
+    Ok(())
+}
+
+fn a_limit_that_is_not_whole_pages_can_be_reserved(rig: &Rig) -> Outcome {
+    let pool = limited(rig, 3 * PAGE + 100)?;
+    assert_eq!(
+        kind(pool.reserve(3 * PAGE + 101)),
+        Some(ErrorKind::TooLarge)
+    );
+    pool.reserve(3 * PAGE + 100)?;
+    let stats = pool.stats();
+    assert_eq!(
+        (stats.pinned_bytes, stats.limit_bytes),
+        (3 * PAGE, 3 * PAGE)
+    );
+    Ok(())
+}
+
+fn a_failed_reserve_leaves_what_it_found(rig: &Rig) -> Outcome {
+    let builder = Pool::builder(rig.device()).limit(24 * MIB);
+    for builder in [builder.clone(), builder.slab_size(2 * MIB)] {
+        let pool = builder.build()?;
+        let held = pool.alloc_from_slice(&[3u8])?;
+        pool.reserve(5 * MIB)?;
+        for bytes in [20 * MIB, 24 * MIB] {
+            assert_eq!(kind(pool.reserve(bytes)), Some(ErrorKind::OutOfMemory));
+            assert_eq!(pool.stats().pinned_bytes, 5 * MIB);
+            assert_eq!(rig.as_sim().unwrap().report().pinned_bytes, 5 * MIB);
+        }
+        assert_eq!(held[..], [3]);
+    }
+    Ok(())
+}
+
+fn a_reserve_beyond_free_memory_pins_nothing(rig: &Rig) -> Outcome {
+    let (sim, pool) = (rig.as_sim().unwrap(), limited(rig, usize::MAX)?);
+    // So that a failure of this case cannot fill the machine.
+    sim.inject(
+        Failure::of("mmap")
+            .for_good()
+            .error(CudaError::MemoryAllocation),
+    );
+    assert!(pool.reserve(1 << 60).is_err());
+    let is_known = cuda_pinned::HostInfo::read().available_bytes.is_some();
+    assert_eq!(pool.stats().pin_calls == 0, is_known);
+    Ok(())
+}
+
+fn a_reserve_that_is_refused_in_one_piece_takes_several(rig: &Rig) -> Outcome {
+    let (sim, pool) = (rig.as_sim().unwrap(), limited(rig, 513 * MIB)?);
+    sim.inject(Failure::of("cudaHostRegister").error(CudaError::InvalidValue));
+    pool.reserve(513 * MIB)?;
+    let sizes: Vec<usize> = pool.regions()?.iter().map(|one| one.bytes()).collect();
+    assert_eq!(sizes, [512 * MIB, MIB]);
+    Ok(())
+}
+
+fn small_blocks_keep_no_large_one_out(rig: &Rig) -> Outcome {
+    let plain = Pool::builder(rig.device()).limit(32 * MIB);
+    for (builder, reserved, small) in [
+        (plain.clone(), 0, 256),
+        (plain.clone(), 0, 100 << 10),
+        (plain.clone(), 32 * MIB, 256),
+        (plain.slab_size(4 * MIB), 32 * MIB, 256),
+    ] {
+        let pool = builder.build()?;
+        pool.reserve(reserved)?;
+        let mut kept = Vec::new();
+        for mib in [15, 3, 5, 7, 10, 14, 19, 27] {
+            let large = pool.alloc_dirty::<u8>(mib * MIB + 300)?;
+            kept.push(pool.alloc_from_fn(small, |_| mib as u8)?);
+            drop(large);
+        }
+        assert!(kept.iter().all(|block| block[0] == block[small - 1]));
+    }
+    Ok(())
+}
+
+fn small_blocks_share_large_slabs_at_the_limit(rig: &Rig) -> Outcome {
+    let pool = limited(rig, 10 * MIB)?;
+    let large = || Ok::<_, cuda_pinned::Error>([pool.alloc::<u8>(6 * MIB)?, pool.alloc(4 * MIB)?]);
+    for _ in 0..3 {
+        drop(large()?);
+        let waited = pool.request::<u8>(256).wait(Duration::from_secs(10))?;
+        let _small = [waited.zeroed(), pool.alloc(256)?];
+        // They are together, in the smaller slab.
+        drop(pool.alloc::<u8>(6 * MIB)?);
+    }
+    let stats = pool.stats();
+    assert_eq!((stats.pin_calls, stats.release_calls), (2, 0));
     Ok(())
 }
 

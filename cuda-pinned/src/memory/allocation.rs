@@ -1,13 +1,13 @@
 //! Fresh pinned memory: pages of our own, registered, or else the driver's.
 
 use std::alloc::Layout;
-use std::mem;
+use std::{io, mem};
 
 use super::pin::Pin;
 use super::{AllocFlags, AllocOptions, RegisterFlags, Release};
 use crate::device::Device;
 use crate::error::{CudaError, Error, ErrorKind, Result};
-use crate::os::{self, Claim, HUGE_PAGE, Pages};
+use crate::os::{self, Claim, Pages};
 use crate::trace::event;
 
 /// `cudaHostAlloc` aligns at least as well as `cudaMalloc` is documented to.
@@ -53,16 +53,16 @@ impl Allocation {
 
     fn from_pages(device: &Device, layout: Layout, options: &AllocOptions) -> Result<Self> {
         let (runtime, bytes) = (device.runtime(), layout.size());
-        let huge = options.huge_pages && bytes >= HUGE_PAGE;
+        let huge = options.huge_pages && bytes >= os::huge_page_size();
         let align = if huge {
-            layout.align().max(HUGE_PAGE)
+            layout.align().max(os::huge_page_size())
         } else {
             layout.align()
         };
-        let pages = Pages::map(runtime, bytes, align)?;
+        let mut pages = Pages::map(runtime, bytes, align, options.shared_across_fork)?;
         let address = pages.address();
-        // Both are wishes. Where the system refuses, the memory is slower and just as right.
-        if huge && let Err(error) = os::advise_huge(runtime, address, bytes) {
+        // These are wishes. Where the system refuses, the memory is slower and just as right.
+        let small_pages = |error: io::Error| {
             event!(
                 INFO,
                 device,
@@ -70,6 +70,13 @@ impl Allocation {
                 bytes = bytes,
                 error = error.to_string()
             );
+        };
+        if huge {
+            os::advise_huge(runtime, address, bytes).unwrap_or_else(small_pages);
+        }
+        if options.wipe_on_fork {
+            // SAFETY: the option is set only for memory that no child can reach.
+            _ = unsafe { pages.wipe_on_fork(runtime) };
         }
         let near_the_gpu = || device.numa_node().filter(|_| !os::has_memory_policy());
         if let Some(node) = options.numa_node.or_else(near_the_gpu)
@@ -82,6 +89,10 @@ impl Allocation {
                 bytes = bytes,
                 error = error.to_string()
             );
+        }
+        if huge {
+            // SAFETY: the mapping is new, and was aligned to a huge page above.
+            unsafe { pages.make_huge(runtime, options.threads) }.unwrap_or_else(small_pages);
         }
         // The driver would fault the pages in on one thread, and stall all others meanwhile.
         // SAFETY: the mapping is new, writable and at least `bytes` long.
@@ -129,6 +140,11 @@ impl Allocation {
 
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    /// `None` for the driver's memory.
+    pub fn pages(&mut self) -> Option<&mut Pages> {
+        self.live.as_mut()?.1.as_mut()
     }
 
     /// After a success the memory is gone. After a failure it is as it was.

@@ -45,6 +45,9 @@ pub struct AllocOptions {
     pub(crate) threads: Option<usize>,
     pub(crate) driver_allocated: bool,
     pub(crate) align: usize,
+    pub(crate) shared_across_fork: bool,
+    /// A forked child finds zeroes in place of a copy. Only for memory that no child can reach.
+    pub(crate) wipe_on_fork: bool,
 }
 
 impl Default for AllocOptions {
@@ -63,6 +66,8 @@ impl AllocOptions {
             threads: None,
             driver_allocated: false,
             align: 1,
+            shared_across_fork: false,
+            wipe_on_fork: false,
         }
     }
 
@@ -99,6 +104,18 @@ impl AllocOptions {
     pub fn driver_allocated(self, driver_allocated: bool) -> Self {
         Self {
             driver_allocated,
+            ..self
+        }
+    }
+
+    /// Whether forked children share the memory, as they do `cudaHostAlloc`'s. By default `fork`
+    /// copies every live buffer at once, which takes about a second for each GiB.
+    ///
+    /// A child must leave such buffers alone, since the parent may write or reuse them. It may
+    /// drop them. The pages are huge from Linux 6.1 on; before that they take longer to get.
+    pub fn shared_across_fork(self, shared_across_fork: bool) -> Self {
+        Self {
+            shared_across_fork,
             ..self
         }
     }

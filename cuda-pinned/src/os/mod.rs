@@ -29,6 +29,7 @@ use crate::runtime::Runtime;
 
 /// No supported platform has smaller pages.
 pub(crate) const SMALL_PAGE: usize = 4 << 10;
+/// The usual huge page, as a unit of work. Alignment and advice follow [`huge_page_size`].
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
 /// Faulting in this many bytes of small pages takes about as long as one huge page.

@@ -1,5 +1,6 @@
 //! Platforms without the page controls of Linux. Buffers there come from `cudaHostAlloc`.
-#![forbid(unsafe_code)]
+
+use std::ops::Range;
 
 use super::Room;
 use crate::error::{Error, ErrorKind, Result};
@@ -8,7 +9,7 @@ use crate::runtime::Runtime;
 pub(crate) enum Pages {}
 
 impl Pages {
-    pub fn map(_: &dyn Runtime, _bytes: usize, _align: usize) -> Result<Self> {
+    pub fn map(_: &dyn Runtime, _bytes: usize, _align: usize, _shared: bool) -> Result<Self> {
         Err(Error::new(
             ErrorKind::Unsupported,
             "this platform has no page mapping of our own",
@@ -19,6 +20,26 @@ impl Pages {
         match *self {}
     }
 
+    pub unsafe fn make_huge(&self, _: &dyn Runtime, _: Option<usize>) -> std::io::Result<()> {
+        match *self {}
+    }
+
+    pub unsafe fn wipe_on_fork(&mut self, _: &dyn Runtime) -> std::io::Result<()> {
+        match *self {}
+    }
+
+    pub unsafe fn skip_in_forks(&mut self, _: Range<usize>) {
+        match *self {}
+    }
+
+    pub fn copy_in_forks(&mut self, _: Range<usize>) {
+        match *self {}
+    }
+
+    pub fn copy_all_in_forks(&mut self) {
+        match *self {}
+    }
+
     pub fn prefer_node(&self, _: &dyn Runtime, _node: u32) -> std::io::Result<()> {
         match *self {}
     }
@@ -26,6 +47,10 @@ impl Pages {
 
 pub(crate) fn page_size() -> usize {
     super::SMALL_PAGE
+}
+
+pub(crate) fn huge_page_size() -> usize {
+    super::HUGE_PAGE
 }
 
 pub(crate) fn has_memory_policy() -> bool {

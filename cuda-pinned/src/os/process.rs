@@ -33,6 +33,18 @@ impl Generation {
     }
 }
 
+/// Has the forking thread run these before and after each `fork`, in the parent. The second also
+/// runs if the `fork` fails.
+pub(crate) fn around_forks(before: extern "C" fn(), after: extern "C" fn()) {
+    #[cfg(unix)]
+    // SAFETY: both are safe functions, and neither runs in the child.
+    unsafe {
+        libc::pthread_atfork(Some(before), Some(after), None)
+    };
+    #[cfg(not(unix))]
+    let _ = (before, after);
+}
+
 /// Stops our threads at exit. Handlers run in reverse order, so this is called once CUDA has
 /// started: ours then runs before the ones that take CUDA apart.
 pub(crate) fn watch_exit() {

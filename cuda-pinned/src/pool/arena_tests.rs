@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::arena::{Arena, GRANULE, Need, SlabId, Span};
+use super::arena::{Arena, GRANULE, Need, Purpose, SlabId, Span};
 use super::sizing::{self, DEFAULT_SLAB, Sizing};
 use super::workload::{self, Step};
 
@@ -55,14 +55,20 @@ fn the_arena_agrees_with_a_map_of_every_granule() {
             match random.u8(..100) {
                 ..4 if model.0.len() < 5 => {
                     let (cells, zeroed) = (random.usize(1..96), random.bool());
-                    arena.add_slab(top, cells as u64 * GRANULE, zeroed, next_id);
+                    let purposes = [
+                        Purpose::SmallBlocks,
+                        Purpose::Reserved,
+                        Purpose::LargeBlocks,
+                    ];
+                    let purpose = purposes[random.usize(..3)];
+                    arena.add_slab(top, cells as u64 * GRANULE, zeroed, purpose, next_id);
                     let cell = if zeroed { Cell::Fresh } else { Cell::Freed };
                     model.0.insert(next_id, (top, vec![cell; cells]));
                     (top, next_id) = (top + cells as u64 * GRANULE, next_id + 1);
                 }
                 ..6 => {
                     let (wanted, before) = (random.u64(..30_000), model.idle_bytes());
-                    for id in arena.remove_idle(wanted) {
+                    for (id, _) in arena.remove_idle(wanted) {
                         assert!(!model.0.remove(&id).unwrap().1.contains(&Cell::Taken));
                     }
                     assert!(before - model.idle_bytes() >= wanted.min(before));
@@ -78,7 +84,7 @@ fn the_arena_agrees_with_a_map_of_every_granule() {
                         bytes: random.u64(1..=most) * GRANULE,
                         align: GRANULE << (random.u8(..6) * random.u8(..2)),
                     };
-                    let taken = arena.take(need);
+                    let taken = arena.take_anywhere(need);
                     assert_eq!(taken.is_some(), model.has_room(need), "seed {seed}");
                     let Some(span) = taken else { continue };
                     assert_eq!((span.bytes, span.start % need.align), (need.bytes, 0));
@@ -98,7 +104,7 @@ fn the_arena_agrees_with_a_map_of_every_granule() {
 #[test]
 fn the_one_aligned_hole_among_many_is_found() {
     let mut arena = Arena::new();
-    arena.add_slab(GRANULE, 64 * GRANULE, true, ());
+    arena.add_slab(GRANULE, 64 * GRANULE, true, Purpose::SmallBlocks, ());
     let small = sizing::need(1, 1);
     let blocks: Vec<Span> = (0..64).map(|_| arena.take(small).unwrap()).collect();
     for &span in blocks.iter().skip(1).step_by(2) {
@@ -120,6 +126,8 @@ impl Growing {
         let sizing = Sizing {
             limit,
             largest_slab: DEFAULT_SLAB,
+            stated_limit: limit,
+            slabs_are_bounded: false,
             aligns_slabs: true,
         };
         Self {
@@ -132,8 +140,11 @@ impl Growing {
     fn take(&mut self, bytes: u64) -> Span {
         let need = sizing::need(bytes, 1);
         self.arena.take(need).unwrap_or_else(|| {
-            let slab = self.sizing.next_slab(need, self.pinned);
-            self.arena.add_slab(self.pinned, slab, true, ());
+            let slab = self
+                .sizing
+                .next_slab(need, self.pinned, self.arena.small_bytes());
+            self.arena
+                .add_slab(self.pinned, slab, true, sizing::purpose(need), ());
             self.pinned += slab;
             assert!(self.pinned <= self.sizing.limit);
             self.arena.take(need).unwrap()
@@ -179,10 +190,10 @@ fn blocks_of_one_size_fill_the_whole_limit_from_bounded_slabs() {
 #[test]
 fn slabs_start_small_and_grow_fast() {
     let (sizing, need) = (Growing::new(100 * GIB).sizing, sizing::need(4096, 1));
-    assert_eq!(sizing.next_slab(need, 0), 2 * MIB);
+    assert_eq!(sizing.next_slab(need, 0, 0), 2 * MIB);
     let (mut pinned, mut slabs) = (0, 0);
     while pinned < 4 * GIB {
-        pinned += sizing.next_slab(need, pinned);
+        pinned += sizing.next_slab(need, pinned, pinned);
         slabs += 1;
     }
     assert!(slabs < 30, "{slabs}");

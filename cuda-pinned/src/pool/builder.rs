@@ -21,7 +21,7 @@ const BLIND_LIMIT: usize = 1 << 30;
 pub struct PoolBuilder {
     device: Device,
     limit: Option<usize>,
-    slab_size: usize,
+    slab_size: Option<usize>,
     thread_cache: usize,
     options: AllocOptions,
 }
@@ -31,7 +31,7 @@ impl PoolBuilder {
         Self {
             device: device.clone(),
             limit: None,
-            slab_size: DEFAULT_SLAB as usize,
+            slab_size: None,
             thread_cache: 8 << 20,
             options: AllocOptions::new(),
         }
@@ -47,13 +47,13 @@ impl PoolBuilder {
     }
 
     /// The size that slabs grow to, rounded down to a multiple of 4 KiB; 512 MiB by default. A
-    /// larger buffer gets a slab of its own.
+    /// larger buffer gets a slab of its own. [`Pool::reserve`] keeps to it only if it is set.
     ///
     /// Other threads' CUDA calls wait while a slab is registered, so smaller slabs mean shorter
     /// stalls. Keep them at twice the largest usual buffer or more, or their ends go to waste.
     pub fn slab_size(self, bytes: usize) -> Self {
         Self {
-            slab_size: bytes,
+            slab_size: Some(bytes),
             ..self
         }
     }
@@ -84,9 +84,15 @@ impl PoolBuilder {
             return Err(bad_alignment(self.options.align));
         }
         let default = || os::available_memory().map_or(BLIND_LIMIT, |room| room.bytes / 2);
+        let limit = self.limit.unwrap_or_else(default);
         let sizing = Sizing {
-            limit: whole_pages("limit", self.limit.unwrap_or_else(default))?,
-            largest_slab: whole_pages("slab size", self.slab_size)?,
+            limit: whole_pages("limit", limit)?,
+            largest_slab: whole_pages(
+                "slab size",
+                self.slab_size.unwrap_or(DEFAULT_SLAB as usize),
+            )?,
+            stated_limit: limit as u64,
+            slabs_are_bounded: self.slab_size.is_some(),
             aligns_slabs: self.options.uses_own_pages(&self.device),
         };
         let shared = Shared::new(self.device, self.options, sizing, self.thread_cache as u64);

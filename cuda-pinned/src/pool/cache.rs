@@ -10,6 +10,7 @@ use std::sync::{Arc, Weak};
 
 use super::arena::{Arena, Need};
 use super::block::Block;
+use super::fork::patiently;
 use super::shared::Shared;
 use crate::sync::{Mutex, lock};
 
@@ -35,9 +36,21 @@ impl Cache {
 
     /// The caller has a reference to the pool, so the blocks do not drop the last one.
     pub fn drain_into<M>(&self, arena: &mut Arena<M>) {
-        let mut contents = lock(&self.0);
-        contents.bytes = 0;
-        for (_, block) in contents.blocks.drain(..) {
+        lock(&self.0).drain_into(arena);
+    }
+
+    /// The same, unless the cache stays locked.
+    pub fn try_drain_into<M>(&self, arena: &mut Arena<M>) {
+        if let Some(mut contents) = patiently(|| self.0.try_lock()) {
+            contents.drain_into(arena);
+        }
+    }
+}
+
+impl Contents {
+    fn drain_into<M>(&mut self, arena: &mut Arena<M>) {
+        self.bytes = 0;
+        for (_, block) in self.blocks.drain(..) {
             arena.give_back(block.span());
         }
     }

@@ -9,11 +9,13 @@ mod arena_tests;
 mod block;
 mod builder;
 mod cache;
+mod fork;
 #[cfg(all(test, loom))]
 mod loom;
 mod queue;
 mod report;
 mod request;
+mod reserve;
 mod resize;
 mod shared;
 mod sizing;
@@ -139,12 +141,16 @@ impl Pool {
         }
     }
 
-    /// Pins slabs, one [`slab_size`](PoolBuilder::slab_size) at a time, until the pool has at least
-    /// `bytes` pinned in all.
+    /// Pins memory until the pool has at least `bytes` in all, or its whole limit.
+    ///
+    /// What is missing is pinned as one slab, so that buffers of any size can fill it. To reserve
+    /// the whole limit, idle slabs are released first and become part of it. If a
+    /// [`slab_size`](PoolBuilder::slab_size) was set, or the system refuses one piece, it pins
+    /// slabs of that size instead.
     ///
     /// # Errors
     /// [`ErrorKind::TooLarge`] beyond the limit. [`ErrorKind::OutOfMemory`] if the system refuses;
-    /// the pool keeps what it got.
+    /// what this call pinned is then released, unless another thread is using it.
     pub fn reserve(&self, bytes: usize) -> Result<()> {
         self.shared()?.reserve(bytes as u64)
     }

@@ -3,19 +3,29 @@
 
 use std::alloc::Layout;
 
-use super::arena::{GRANULE, Need};
+use super::arena::{GRANULE, Need, Purpose, SlabId};
 use super::shared::{Locked, Shared};
-use super::sizing::{FIRST_SLAB, PAGE};
+use super::sizing::{self, PAGE};
 use crate::error::{CudaError, Error, ErrorKind, Result};
 use crate::memory::Allocation;
 use crate::sync::unpoisoned;
 use crate::trace::event;
 
 /// The lock, taken again, and how the work went.
-type Relocked<'a> = (Locked<'a>, Result<()>);
+type Relocked<'a, T = ()> = (Locked<'a>, Result<T>);
+
+/// A slab to pin.
+#[derive(Clone, Copy)]
+pub(super) struct NewSlab {
+    pub bytes: u64,
+    /// What will do if the system refuses more.
+    pub least: u64,
+    pub align: u64,
+    pub purpose: Purpose,
+}
 
 /// Whether asking for less might work.
-fn is_refusal(result: &Result<()>) -> bool {
+fn is_refusal<T>(result: &Result<T>) -> bool {
     result.as_ref().is_err_and(|error| {
         error.kind() == ErrorKind::OutOfMemory || error.cuda() == Some(CudaError::OperatingSystem)
     })
@@ -32,38 +42,22 @@ impl Shared {
         let (mut state, mut result) = self.release_idle(state, shortfall);
         if result.is_ok() {
             state.tally.misses += 1;
-            let (least, bytes) = (
-                self.sizing.least_slab(need),
-                self.sizing.next_slab(need, state.pinned),
-            );
-            (state, result) = self.pin(state, bytes, need.align);
-            if is_refusal(&result) {
+            let slab = NewSlab {
+                bytes: (self.sizing).next_slab(need, state.pinned, state.arena.small_bytes()),
+                least: self.sizing.least_slab(need),
+                align: need.align,
+                purpose: sizing::purpose(need),
+            };
+            let mut pinned;
+            (state, pinned) = self.pin(state, slab);
+            if is_refusal(&pinned) {
                 // A slab that cannot be released stays counted. The refusal is what to report.
                 (state, _) = self.release_idle(state, u64::MAX);
-                (state, result) = self.pin_at_most(state, bytes, least, need.align);
+                (state, pinned) = self.pin_at_most(state, slab);
             }
+            result = pinned.map(drop);
         }
         self.end_resize((state, result))
-    }
-
-    /// Pins slabs until `bytes` are pinned, and lets others use each as it comes.
-    pub fn reserve(&self, bytes: u64) -> Result<()> {
-        if bytes > self.sizing.limit {
-            return Err(self.too_large(bytes, 1));
-        }
-        let target = bytes.next_multiple_of(PAGE);
-        loop {
-            let mut state = self.lock_between_resizes();
-            if state.pinned >= target {
-                return Ok(());
-            }
-            let slab = self.sizing.largest_slab.min(target - state.pinned);
-            state.resizing = true;
-            let pinned = self.pin_at_most(state, slab, slab.min(FIRST_SLAB), GRANULE);
-            let (state, result) = self.end_resize(pinned);
-            self.settle(state);
-            result?;
-        }
     }
 
     pub fn trim(&self) -> Result<u64> {
@@ -77,7 +71,7 @@ impl Shared {
         result.map(|()| idle)
     }
 
-    fn lock_between_resizes(&self) -> Locked<'_> {
+    pub fn lock_between_resizes(&self) -> Locked<'_> {
         let mut state = self.lock();
         while state.resizing {
             state = unpoisoned(self.resized.wait(state));
@@ -85,34 +79,32 @@ impl Shared {
         state
     }
 
-    fn end_resize<'a>(&self, (mut state, result): Relocked<'a>) -> Relocked<'a> {
+    pub fn end_resize<'a, T>(&self, (mut state, result): Relocked<'a, T>) -> Relocked<'a, T> {
         state.resizing = false;
         self.resized.notify_all();
         (state, result)
     }
 
-    /// Halves the slab, down to `least`, for as long as the system refuses.
-    fn pin_at_most<'a>(
+    /// Halves the slab, down to its least size, for as long as the system refuses.
+    pub fn pin_at_most<'a>(
         &'a self,
         mut state: Locked<'a>,
-        mut bytes: u64,
-        least: u64,
-        align: u64,
-    ) -> Relocked<'a> {
+        mut slab: NewSlab,
+    ) -> Relocked<'a, SlabId> {
         loop {
-            let (relocked, result) = self.pin(state, bytes, align);
-            if bytes <= least || !is_refusal(&result) {
+            let (relocked, result) = self.pin(state, slab);
+            if slab.bytes <= slab.least || !is_refusal(&result) {
                 return (relocked, result);
             }
-            (state, bytes) = (relocked, (bytes / 2 / PAGE * PAGE).max(least));
+            (state, slab.bytes) = (relocked, (slab.bytes / 2 / PAGE * PAGE).max(slab.least));
         }
     }
 
-    fn pin<'a>(&'a self, state: Locked<'a>, bytes: u64, align: u64) -> Relocked<'a> {
-        let pinned = state.pinned;
+    fn pin<'a>(&'a self, state: Locked<'a>, new: NewSlab) -> Relocked<'a, SlabId> {
+        let (pinned, bytes) = (state.pinned, new.bytes);
         drop(state);
         let align = if self.sizing.aligns_slabs {
-            align
+            new.align
         } else {
             GRANULE
         };
@@ -142,15 +134,25 @@ impl Shared {
             state.tally.peak_pinned_bytes =
                 state.tally.peak_pinned_bytes.max(state.pinned as usize);
             let start = slab.address() as u64;
-            state.arena.add_slab(start, bytes, true, slab);
+            state.arena.add_slab(start, bytes, true, new.purpose, slab)
         });
         (state, result)
     }
 
-    /// Releases idle slabs that add up to `bytes`. One that CUDA refuses goes back into use.
+    /// Releases idle slabs that add up to `bytes`.
     fn release_idle<'a>(&'a self, mut state: Locked<'a>, bytes: u64) -> Relocked<'a> {
+        let slabs = state.arena.remove_idle(bytes);
+        self.release(state, slabs)
+    }
+
+    /// Releases slabs that have left the arena. One that CUDA refuses goes back into use.
+    pub fn release<'a>(
+        &'a self,
+        mut state: Locked<'a>,
+        slabs: Vec<(Allocation, Purpose)>,
+    ) -> Relocked<'a> {
         let mut failure: Option<Error> = None;
-        for mut slab in state.arena.remove_idle(bytes) {
+        for (mut slab, purpose) in slabs {
             let (start, bytes) = (slab.address() as u64, slab.bytes() as u64);
             drop(state);
             let kept = slab.try_release().map_err(|error| (error, slab));
@@ -159,7 +161,7 @@ impl Shared {
             match kept {
                 Ok(()) => state.pinned -= bytes,
                 Err((error, slab)) => {
-                    state.arena.add_slab(start, bytes, false, slab);
+                    state.arena.add_slab(start, bytes, false, purpose, slab);
                     failure.get_or_insert(error);
                 }
             }

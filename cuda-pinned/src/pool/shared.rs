@@ -8,11 +8,11 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::task::Waker;
 
-use super::PoolStats;
 use super::arena::{Arena, Need, Span};
 use super::cache::Cache;
 use super::queue::Queue;
 use super::sizing::Sizing;
+use super::{PoolStats, fork};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{AllocOptions, Allocation, PoolId};
@@ -29,13 +29,19 @@ pub(super) struct Shared {
     /// Thread caches neither give nor take. It is written under the pool's lock and read under a
     /// cache's, so whoever sets it and then empties a cache knows that the cache stays empty.
     bypass: AtomicBool,
-    state: Apart<Mutex<State>>,
+    state: Arc<SharedState>,
     pub resized: Condvar,
 }
 
 /// Keeps what is often written off the cache lines that every warm call reads.
 #[repr(align(128))]
-struct Apart<T>(T);
+pub(super) struct SharedState(pub Mutex<State>);
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        fork::withdraw(&self.state);
+    }
+}
 
 pub(super) struct State {
     pub arena: Arena<Allocation>,
@@ -67,15 +73,30 @@ pub(super) enum Prospect {
 }
 
 impl State {
-    pub fn take(&mut self, need: Need) -> Option<Span> {
-        let span = self.arena.take(need)?;
+    /// The only way out of the arena for a block. A small one goes into a slab of large ones only
+    /// `anywhere`, which is for when no slab can be pinned for it.
+    fn take(&mut self, need: Need, anywhere: bool) -> Option<Span> {
+        let span = if anywhere {
+            self.arena.take_anywhere(need)?
+        } else {
+            self.arena.take(need)?
+        };
+        self.unmark(span);
         let peak = &mut self.tally.peak_used_bytes;
         *peak = (self.arena.taken_bytes() as usize).max(*peak);
         Some(span)
     }
 
-    fn hit(&mut self, need: Need) -> Option<Span> {
-        self.take(need).inspect(|_| self.tally.hits += 1)
+    fn hit(&mut self, need: Need, anywhere: bool) -> Option<Span> {
+        self.take(need, anywhere).inspect(|_| self.tally.hits += 1)
+    }
+
+    /// The block that the pool has tried to grow for. A failure to grow counts only without one.
+    pub fn take_after(&mut self, grown: Result<()>, need: Need) -> Result<Option<Span>> {
+        match self.take(need, true) {
+            None => grown.map(|()| None),
+            span => Ok(span),
+        }
     }
 }
 
@@ -97,6 +118,8 @@ impl Shared {
             closed: false,
             tally: PoolStats::default(),
         };
+        let state = Arc::new(SharedState(Mutex::new(state)));
+        fork::enroll(&state);
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
             device,
@@ -104,7 +127,7 @@ impl Shared {
             sizing,
             cache_bytes,
             bypass: AtomicBool::new(false),
-            state: Apart(Mutex::new(state)),
+            state,
             resized: Condvar::new(),
         })
     }
@@ -171,7 +194,8 @@ impl Shared {
             if reclaimed {
                 self.drain_caches(&mut state);
             }
-            if let Some(span) = state.hit(need) {
+            let anywhere = reclaimed && self.shortfall(&state, need) > 0;
+            if let Some(span) = state.hit(need, anywhere) {
                 return Ok(Some(span));
             }
             if !reclaimed {
@@ -184,7 +208,7 @@ impl Shared {
                 Prospect::Grow if may_pin => {
                     state.resizing = true;
                     let (mut state, grown) = self.grow(state, need);
-                    let span = grown.map(|()| state.take(need));
+                    let span = state.take_after(grown, need);
                     self.settle(state);
                     return span;
                 }
@@ -202,12 +226,13 @@ impl Shared {
 
     pub fn settle_waking(&self, mut state: Locked<'_>, mut wakers: Vec<Waker>) {
         while let Some((ticket, need)) = state.queue.head() {
-            if let Some(span) = state.hit(need) {
+            let at_limit = self.shortfall(&state, need) > 0;
+            if let Some(span) = state.hit(need, at_limit) {
                 wakers.extend(state.queue.answer(ticket, Ok(span)));
                 continue;
             }
             // Also when idle slabs can make way: latecomers would put them to use first.
-            state.starved |= self.shortfall(&state, need) > 0;
+            state.starved |= at_limit;
             if self.prospect(&state, need) == Prospect::Grow {
                 // A task may not be polled again until a request behind it has been served.
                 if state.queue.is_sleeping_task(ticket) && self.grow_elsewhere(ticket, need) {

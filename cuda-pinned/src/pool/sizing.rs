@@ -1,11 +1,11 @@
 //! How large blocks and slabs are.
 #![forbid(unsafe_code)]
 
-use super::arena::{GRANULE, Need};
-use crate::os::{HUGE_PAGE, SMALL_PAGE};
+use super::arena::{GRANULE, LARGE, Need, Purpose};
+use crate::os::SMALL_PAGE;
 
 pub(super) const PAGE: u64 = SMALL_PAGE as u64;
-pub(super) const FIRST_SLAB: u64 = HUGE_PAGE as u64;
+pub(super) const FIRST_SLAB: u64 = LARGE;
 
 /// Registering stalls other threads' CUDA calls for about 70 ms a GiB (H200, driver 580). Smaller
 /// slabs waste more at their ends: see `a_mixed_trace_pins_little_more_than_is_live`.
@@ -26,11 +26,24 @@ pub(super) fn need(bytes: u64, align: u64) -> Need {
     }
 }
 
+/// What a slab that is pinned for this block is for.
+pub(super) fn purpose(need: Need) -> Purpose {
+    if need.is_small() {
+        Purpose::SmallBlocks
+    } else {
+        Purpose::LargeBlocks
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Sizing {
     /// A multiple of [`PAGE`], as is `largest_slab`.
     pub limit: u64,
     pub largest_slab: u64,
+    /// The limit before it was rounded down.
+    pub stated_limit: u64,
+    /// The user chose `largest_slab`, so it binds `reserve` too.
+    pub slabs_are_bounded: bool,
     /// Whether a slab can be had at any alignment without pinning more than its length.
     pub aligns_slabs: bool,
 }
@@ -46,9 +59,11 @@ impl Sizing {
         need.bytes.saturating_add(slack).saturating_add(PAGE - 1) / PAGE * PAGE
     }
 
-    /// The slab to pin for a block, where the limit leaves room for the least one.
-    pub fn next_slab(&self, need: Need, pinned: u64) -> u64 {
-        let wish = (pinned / GROWTH_DIVISOR).max(FIRST_SLAB);
+    /// The slab to pin for a block, where the limit leaves room for the least one. Slabs for
+    /// small blocks grow with the bytes in such blocks alone, so a few never hold a large one.
+    pub fn next_slab(&self, need: Need, pinned: u64, small_bytes: u64) -> u64 {
+        let basis = if need.is_small() { small_bytes } else { pinned };
+        let wish = (basis / GROWTH_DIVISOR).max(FIRST_SLAB);
         let wish = wish.next_multiple_of(FIRST_SLAB).min(self.largest_slab);
         let wish = wish.min(self.limit - pinned);
         // A whole number of such blocks, so that a pool of one size can fill its limit.

@@ -119,7 +119,7 @@ impl Shared {
         let (mut state, grown) = self.grow(self.lock(), need);
         let mut wakers = Vec::new();
         if state.queue.is_head(ticket)
-            && let Some(answer) = grown.map(|()| state.take(need)).transpose()
+            && let Some(answer) = state.take_after(grown, need).transpose()
         {
             wakers.extend(state.queue.answer(ticket, answer));
         }

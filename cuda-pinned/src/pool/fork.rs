@@ -1,0 +1,150 @@
+//! Keeping a pool's free memory out of a `fork`, which copies every pinned page at once.
+//!
+//! Just before a `fork`, the free ranges are marked so that the child gets zeroes there, and just
+//! after it the marks are removed. At other times a pool makes no call for this.
+//!
+//! No lock is held across the `fork`: another library's handler may be waiting for a thread that
+//! uses the pool. Instead, whoever takes a block from a marked slab unmarks the block first.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, TryLockError, TryLockResult};
+use std::time::Duration;
+
+use super::arena::Span;
+use super::shared::{SharedState, State};
+use crate::memory::Allocation;
+use crate::os::backoff::Backoff;
+use crate::os::process::{Generation, around_forks};
+use crate::sync::unpoisoned;
+
+/// Each marked range adds up to two mappings, of the 65,530 that Linux allows by default.
+const MOST_RANGES: usize = 8192;
+
+/// A `fork` from a signal handler may find a lock held by its own thread. After this long it goes
+/// on without that lock, and copies more than it had to.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+struct Pools {
+    generation: Generation,
+    /// A pool takes itself out when it ends, so a handler never drops one.
+    states: Mutex<Vec<Arc<SharedState>>>,
+    forks_under_way: AtomicUsize,
+}
+
+static POOLS: OnceLock<Pools> = OnceLock::new();
+
+/// `None` in a child, where the lock may be held for ever.
+fn pools() -> Option<&'static Pools> {
+    POOLS.get().filter(|pools| !pools.generation.has_forked())
+}
+
+pub(super) fn enroll(state: &Arc<SharedState>) {
+    if cfg!(loom) {
+        return;
+    }
+    POOLS.get_or_init(|| {
+        around_forks(before_fork, after_fork);
+        Pools {
+            generation: Generation::current(),
+            states: Mutex::default(),
+            forks_under_way: AtomicUsize::new(0),
+        }
+    });
+    if let Some(pools) = pools() {
+        unpoisoned(pools.states.lock()).push(Arc::clone(state));
+    }
+}
+
+pub(super) fn withdraw(state: &Arc<SharedState>) {
+    if let Some(pools) = pools() {
+        unpoisoned(pools.states.lock()).retain(|other| !Arc::ptr_eq(other, state));
+    }
+}
+
+/// Takes a lock, unless that needs more than [`PATIENCE`].
+pub(super) fn patiently<G>(try_lock: impl Fn() -> TryLockResult<G>) -> Option<G> {
+    let mut backoff = Backoff::new();
+    loop {
+        match try_lock() {
+            Ok(guard) => return Some(guard),
+            Err(TryLockError::Poisoned(poisoned)) => return Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) if backoff.waited() > PATIENCE => return None,
+            Err(TryLockError::WouldBlock) => backoff.wait(),
+        }
+    }
+}
+
+impl Pools {
+    fn each(&self, visit: impl Fn(&mut State)) {
+        let Some(states) = patiently(|| self.states.try_lock()) else {
+            return;
+        };
+        for state in states.iter() {
+            if let Some(mut state) = patiently(|| state.0.try_lock()) {
+                visit(&mut state);
+            }
+        }
+    }
+}
+
+extern "C" fn before_fork() {
+    if let Some(pools) = pools() {
+        pools.forks_under_way.fetch_add(1, Ordering::Relaxed);
+        pools.each(State::mark_free_ranges);
+    }
+}
+
+extern "C" fn after_fork() {
+    if let Some(pools) = pools() {
+        // The first pool may have been made since `before_fork` looked.
+        let forks = &pools.forks_under_way;
+        _ = forks.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |n| n.checked_sub(1));
+        pools.each(|state| {
+            if forks.load(Ordering::Relaxed) == 0 {
+                let slabs = state.arena.memories().filter_map(Allocation::pages);
+                slabs.for_each(|pages| pages.copy_all_in_forks());
+            }
+        });
+    }
+}
+
+impl State {
+    fn mark_free_ranges(&mut self) {
+        // A block that stayed in a cache could be handed out without the pool's lock. Nobody is
+        // owed these: while requests wait, every cache is empty.
+        for cache in &self.caches {
+            cache.try_drain_into(&mut self.arena);
+        }
+        for (slab, range) in self.arena.longest_free(MOST_RANGES) {
+            if let Some(pages) = self.arena.memory(slab).pages() {
+                // SAFETY: the range is free, and every block that leaves the arena is unmarked.
+                unsafe { pages.skip_in_forks(range.start as usize..range.end as usize) };
+            }
+        }
+    }
+
+    /// It makes a system call only while a `fork` is under way.
+    pub(super) fn unmark(&mut self, span: Span) {
+        if let Some(pages) = self.arena.memory(span.slab).pages() {
+            pages.copy_in_forks(span.start as usize..(span.start + span.bytes) as usize);
+        }
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::{Pool, sim::Sim};
+
+    #[test]
+    fn a_fork_goes_on_though_its_thread_holds_the_pools_lock() {
+        let builder = Pool::builder(&Sim::new().device(0).unwrap());
+        let pool = builder.build().unwrap();
+        drop(pool.alloc::<u8>(256).unwrap());
+        let held = pool.0.0.lock();
+        before_fork();
+        assert_eq!(held.arena.taken_bytes(), 256);
+        drop(held);
+        after_fork();
+    }
+}
