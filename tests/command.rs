@@ -251,6 +251,25 @@ fn a_failing_benchmark_fails_the_run_and_lets_the_others_finish() {
 }
 
 #[test]
+fn any_setting_beyond_the_machine_fails_in_one_line() {
+    assert_fails(
+        "bench --sim --set sizes=1000000G",
+        1,
+        "sizes=1000000G: too large",
+    );
+    let listed = object(run("bench --list --json"));
+    for benchmark in listed["benchmarks"].as_array().unwrap() {
+        let name = benchmark["name"].as_str().unwrap();
+        for setting in column(&benchmark["settings"], "name") {
+            let setting = format!("{}=1000000G", setting.as_str().unwrap());
+            assert_fails(&format!("bench {name} --sim --set {setting}"), 1, &setting);
+        }
+    }
+    let together = "bench pipeline --sim --set batch=64M --set batches=1M";
+    assert_fails(together, 1, "too large");
+}
+
+#[test]
 fn save_writes_the_json_while_the_table_is_printed() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("results.json");

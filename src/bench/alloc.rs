@@ -10,7 +10,7 @@ pub const BENCHMARK: Benchmark = Benchmark {
     name: "alloc",
     about: "getting zeroed pinned memory, against cudaHostAlloc",
     settings: &[
-        Setting::new("sizes", "2M,3M,4092K,4M,8M,16M,64M,256M,1G", "2M,3M"),
+        Setting::new("sizes", "2M,3M,4092K,4M,8M,16M,64M,256M,1G", "2M,3M").costs(1),
         Setting::new("threads", "auto", "auto"),
         Setting::new("rounds", "auto", "1"),
     ],
@@ -45,7 +45,7 @@ fn run(cx: &Context) -> Result<()> {
     Ok(())
 }
 
-fn check(cx: &Context, buffer: &[u8]) -> Result<()> {
+pub fn check(cx: &Context, buffer: &[u8]) -> Result<()> {
     static ZEROS: [u8; 4096] = [0; 4096];
     let mut pages = buffer.chunks(ZEROS.len());
     ensure!(

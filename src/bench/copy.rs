@@ -10,7 +10,7 @@ pub const BENCHMARK: Benchmark = Benchmark {
     name: "copy",
     about: "owned transfers, against cudaMemcpyAsync on cudaHostAlloc memory",
     settings: &[
-        Setting::new("sizes", "16M,64M,256M,1G", "64K,1M"),
+        Setting::new("sizes", "16M,64M,256M,1G", "64K,1M").costs(2),
         Setting::new("rounds", "auto", "2"),
     ],
     run,

@@ -9,7 +9,7 @@ pub const BENCHMARK: Benchmark = Benchmark {
     name: "duplex",
     about: "both directions at once, against the bare calls; the size is their sum",
     settings: &[
-        Setting::new("sizes", "32M,512M", "512K"),
+        Setting::new("sizes", "32M,512M", "512K").costs(2),
         Setting::new("rounds", "50", "2"),
     ],
     run,

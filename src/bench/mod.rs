@@ -6,6 +6,8 @@ mod frame;
 mod alloc;
 mod copy;
 mod duplex;
+#[cfg(target_os = "linux")]
+mod fork;
 mod gather;
 mod latency;
 mod pipeline;
@@ -29,4 +31,6 @@ const ALL: &[frame::Benchmark] = &[
     staging::files::BENCHMARK,
     staging::tuning::BENCHMARK,
     pool::BENCHMARK,
+    #[cfg(target_os = "linux")]
+    fork::BENCHMARK,
 ];

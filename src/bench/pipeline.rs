@@ -40,7 +40,11 @@ enum Stage {
 fn run(cx: &Context) -> Result<()> {
     let (rounds, batches) = (cx.number("rounds")?, cx.number("batches")?);
     let len = cx.number("batch")?.div_ceil(size_of::<f64>());
-    let mut line = Line::new(cx, len, batches, cx.number("slots")?)?;
+    let slots = cx.number("slots")?;
+    // The simulator's device memory is the host's.
+    let buffers = 2 * batches + if cx.simulated() { slots } else { 0 };
+    cx.require_memory(buffers.saturating_mul((len * size_of::<f64>()).max(4096)))?;
+    let mut line = Line::new(cx, len, batches, slots)?;
     let bytes = len * batches * size_of::<f64>();
 
     let stages = [Stage::BothCopies];

@@ -2,11 +2,11 @@
 
 use std::ffi::{c_int, c_void};
 use std::hint::black_box;
-use std::sync::{Barrier, mpsc};
+use std::sync::{Barrier, OnceLock, mpsc};
 use std::time::{Duration, Instant};
-use std::{ptr, thread};
+use std::{io, ptr, thread};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context as _, Result, anyhow, ensure};
 use cuda_pinned::{DeviceBuf, PinnedBuf, Pool, Stream};
 use cuda_pinned_rig::data;
 use cuda_pinned_rig::trace::{self, Step};
@@ -18,14 +18,14 @@ pub const BENCHMARK: Benchmark = Benchmark {
     about: "reusing pinned memory, against the driver's host pool",
     settings: &[
         Setting::new("parts", PARTS, PARTS),
-        Setting::new("calls", "500000", "200"),
-        Setting::new("threads", "16", "2"),
-        Setting::new("oversized", "4097M", "5M"),
-        Setting::new("seeds", "1", "1"),
+        Setting::new("calls", "500000", "200").costs(1),
+        Setting::new("threads", "16", "2").costs(2 * MIB),
+        Setting::new("oversized", "4097M", "5M").costs(1),
+        Setting::new("seeds", "1", "1").costs(1),
         Setting::new("steps", "50000", "1000"),
         Setting::new("largest", "256M", "256K"),
-        Setting::new("slab", "auto", "auto"),
-        Setting::new("live", "1000000", "2000"),
+        Setting::new("slab", "auto", "auto").costs(1),
+        Setting::new("live", "1000000", "2000").costs(4096 + 256),
         Setting::new("kernel_ms", "300", "5"),
     ],
     run,
@@ -89,6 +89,8 @@ fn warm(cx: &Context) -> Result<()> {
 fn threads(cx: &Context) -> Result<()> {
     let (pool, calls) = (unlimited(cx)?, cx.number("calls")?);
     for count in cx.numbers("threads")? {
+        // Far beyond this, a thread that has started can abort for want of mappings.
+        ensure!(count <= 4096, "there can be 4096 threads at most");
         pool.reserve(count.saturating_mul(MIB))?;
         let [many, one] = interleave(7, |way, watch| {
             together(&pool, [count, 1][way], calls, watch)
@@ -103,7 +105,10 @@ fn threads(cx: &Context) -> Result<()> {
 /// Times from the first thread's start to the last one's end.
 fn together(pool: &Pool, threads: usize, calls: usize, watch: &mut Watch) -> Result<()> {
     let barrier = Barrier::new(threads);
+    // Set once all have started. If one cannot, the others must not wait for it.
+    let started = OnceLock::new();
     let work = |seed: u64| {
+        ensure!(*started.wait(), "another thread did not start");
         let block = pool.alloc_dirty::<u8>(MIB);
         let block = block.map(|mut block| {
             data::fill(&mut block, seed);
@@ -118,8 +123,10 @@ fn together(pool: &Pool, threads: usize, calls: usize, watch: &mut Watch) -> Res
         anyhow::Ok([start, end])
     };
     let times = thread::scope(|s| {
-        let spawn = |seed| s.spawn(move || work(seed));
-        let running: Vec<_> = (0..threads as u64).map(spawn).collect();
+        let spawn = |seed| thread::Builder::new().spawn_scoped(s, move || work(seed));
+        let running: io::Result<Vec<_>> = (0..threads as u64).map(spawn).collect();
+        _ = started.set(running.is_ok());
+        let running = running.context("cannot start that many threads")?;
         let joined = running.into_iter().map(|thread| thread.join());
         joined
             .map(|times| times.map_err(|_| anyhow!("a thread panicked"))?)

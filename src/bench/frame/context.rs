@@ -6,13 +6,13 @@ use std::env;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context as _, Result, bail};
-use cuda_pinned::Device;
+use cuda_pinned::{Device, HostInfo};
 use cuda_pinned_rig::Rig;
 use serde::Deserialize;
 
 use super::{Bare, Benchmark, Options, Row, Samples, Watch, interleave, settings};
 use crate::machine;
-use crate::output::Output;
+use crate::output::{self, Output};
 
 /// Whose turn it is.
 #[derive(Clone, Copy, Debug)]
@@ -82,6 +82,32 @@ impl<'a> Context<'a> {
             None if self.simulated() => setting.simulated,
             None => setting.default,
         })
+    }
+
+    /// Refuses a setting that needs more memory than is free. A failed allocation would abort.
+    pub(super) fn check_settings(&self) -> Result<()> {
+        self.benchmark.settings.iter().try_for_each(|setting| {
+            let values = self.text(setting.name)?;
+            // A large default may belong to a part that is not being run.
+            if values == setting.default {
+                return Ok(());
+            }
+            self.require_memory(setting.bytes_for(values))
+                .with_context(|| format!("{}={values}", setting.name))
+        })
+    }
+
+    /// Fails unless this much memory is free. For needs that follow from several settings.
+    pub fn require_memory(&self, bytes: usize) -> Result<()> {
+        match HostInfo::read().available_bytes {
+            Some(free) if bytes > free => {
+                let free = output::size(free as u64);
+                bail!("too large for the {free} of memory that is free; ask for less")
+            }
+            Some(_) => Ok(()),
+            None => (Vec::<u8>::new().try_reserve_exact(bytes))
+                .context("too large for this machine's memory; ask for less"),
+        }
     }
 
     /// A setting that lists words.

@@ -101,7 +101,9 @@ pub fn run(options: &Options, choice: Choice, output: &Output) -> Result<()> {
     for benchmark in chosen {
         output.line(format_args!("{}: {}", benchmark.name, benchmark.about))?;
         let cx = Context::new(benchmark, options, &rig, bare.as_ref(), output);
-        let result = catch_unwind(AssertUnwindSafe(|| (benchmark.run)(&cx)));
+        let result = catch_unwind(AssertUnwindSafe(|| {
+            cx.check_settings().and_then(|()| (benchmark.run)(&cx))
+        }));
         rows.extend(cx.into_rows());
         if let Err(error) = result.unwrap_or_else(|_| Err(anyhow!("it panicked"))) {
             let (benchmark, error) = (benchmark.name, one_line(&error));

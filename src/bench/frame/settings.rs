@@ -17,6 +17,8 @@ pub struct Setting {
     pub default: &'static str,
     #[serde(skip)]
     pub simulated: &'static str,
+    #[serde(skip)]
+    cost: Option<usize>,
 }
 
 impl Setting {
@@ -26,7 +28,24 @@ impl Setting {
             name,
             default,
             simulated,
+            cost: None,
         }
+    }
+
+    /// How many bytes of memory the benchmark needs for each unit of this setting. By default it
+    /// is 4 for a size, which is a setting whose default has a unit, and 128 for a count.
+    pub const fn costs(self, bytes: usize) -> Self {
+        Self {
+            cost: Some(bytes),
+            ..self
+        }
+    }
+
+    /// The memory that the largest of these values needs.
+    pub fn bytes_for(&self, values: &str) -> usize {
+        let is_size = self.default.ends_with(['K', 'M', 'G']);
+        let largest = values.split(',').filter_map(|one| number(one).ok()).max();
+        (largest.unwrap_or(0)).saturating_mul(self.cost.unwrap_or(if is_size { 4 } else { 128 }))
     }
 }
 
