@@ -103,7 +103,12 @@ impl Rig {
         Capture::begin(&self.backend, self.primary_context()?, stream.as_raw())
     }
 
-    fn primary_context(&self) -> Result<Handle> {
+    /// The device's primary context, as [`current_context`](Self::current_context) gives it.
+    ///
+    /// # Errors
+    ///
+    /// The simulator has no device.
+    pub fn primary_context(&self) -> Result<usize> {
         match &self.backend {
             Backend::Gpu(gpu) => Ok(gpu.context),
             Backend::Sim(sim) => Ok(sim.foreign().primary_context(0)?),

@@ -1,5 +1,6 @@
 //! Living beside other libraries: their streams, memory, contexts and graph captures.
 
+use std::sync::mpsc;
 use std::{ptr, thread};
 
 use cuda_pinned::sim::{Failure, Sim};
@@ -9,7 +10,7 @@ use cuda_pinned::{
 use cuda_pinned_rig::Rig;
 
 use crate::fixture::{
-    BYTES, Flag, LEN, block_on, foreign_view, kind, read, refused, setup, sim, values,
+    BYTES, Flag, LEN, OnDrop, block_on, foreign_view, kind, read, refused, setup, sim, values,
 };
 use crate::harness::Outcome;
 
@@ -29,6 +30,8 @@ cases![
     both(a_borrower_runs_in_the_callers_context),
     both(a_failure_leaves_no_last_error),
     sim(no_context_is_made_on_another_device),
+    both(owners_of_raw_handles_are_dropped_in_their_context),
+    sim(a_context_that_an_owners_destructor_binds_does_not_stay),
 ];
 
 /// Makes every kind of call that a capture forbids, or that could bind a context.
@@ -202,4 +205,48 @@ fn no_context_is_made_on_another_device(_: &Rig) -> Outcome {
     assert!(!sim.foreign().has_context(0));
     assert_eq!(sim.foreign().capture_mode(), 0);
     Ok(())
+}
+
+/// An owner, and a check that it was dropped in the primary context.
+pub fn witness(rig: &Rig) -> (OnDrop<'static>, impl FnOnce() -> Outcome + use<>) {
+    let ((tell, told), rig) = (mpsc::channel(), rig.clone());
+    let owner = OnDrop::new({
+        let rig = rig.clone();
+        move || _ = tell.send(rig.current_context())
+    });
+    (owner, move || {
+        assert_eq!(told.recv()??, Some(rig.primary_context()?));
+        Ok(())
+    })
+}
+
+fn owners_of_raw_handles_are_dropped_in_their_context(rig: &Rig) -> Outcome {
+    let ((stream, host, _), (owner, check)) = (setup(rig)?, witness(rig));
+    let dev = foreign_view(rig, owner)?;
+    let hold = rig.hold(&stream)?;
+    drop(stream.upload(host, dev)?);
+    hold.release();
+    check()?;
+
+    let (theirs, (owner, check)) = (rig.foreign_stream()?, witness(rig));
+    // SAFETY: the owner keeps the stream alive.
+    let wrapped = unsafe { Stream::from_raw(rig.device(), theirs.as_raw(), (theirs, owner)) }?;
+    let other = rig.foreign_context()?;
+    drop(wrapped);
+    assert_eq!(rig.current_context()?, Some(other.handle()));
+    check()
+}
+
+fn a_context_that_an_owners_destructor_binds_does_not_stay(rig: &Rig) -> Outcome {
+    let (foreign, machine) = (sim(rig).foreign(), sim(rig).clone());
+    let (ours, other) = (rig.primary_context()?, foreign.create_context(0)?);
+    let binds = OnDrop::new(move || {
+        machine.foreign().pop_context().unwrap();
+        machine.foreign().push_context(other).unwrap();
+    });
+    let dev = foreign_view(rig, binds)?;
+    foreign.push_context(ours)?;
+    drop(dev);
+    assert_eq!(foreign.current_context(), Some(ours));
+    Ok(foreign.pop_context()?)
 }

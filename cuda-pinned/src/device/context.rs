@@ -1,9 +1,10 @@
 //! Entering a device's context, and leaving the thread as it was found.
 
 use std::marker::PhantomData;
+use std::mem;
 
 use super::Device;
-use crate::error::Result;
+use crate::error::{Result, insist};
 use crate::runtime::{CaptureMode, Runtime, Status};
 
 /// Proof that the device's context is current on this thread, with a capture mode in which our
@@ -16,7 +17,20 @@ pub(crate) struct Cuda<'a> {
 }
 
 impl Device {
+    #[inline]
     pub(crate) fn enter(&self) -> Result<Cuda<'_>> {
+        self.enter_with(false)
+    }
+
+    /// Drops a user's owner inside the context, on whichever thread this is: destructors such as
+    /// cudarc's free in the context that is current. If it cannot be entered, the owner still goes.
+    pub(crate) fn drop_owner<O>(&self, owner: O) {
+        // Pushed even if it is current, so that the pop undoes a destructor's `cuCtxSetCurrent`.
+        let _entered = mem::needs_drop::<O>().then(|| insist(|| self.enter_with(true)));
+        drop(owner);
+    }
+
+    fn enter_with(&self, always_push: bool) -> Result<Cuda<'_>> {
         self.refuse_if_forked()?;
         let mut cuda = Cuda {
             device: self,
@@ -24,7 +38,8 @@ impl Device {
             found_mode: None,
             this_thread: PhantomData,
         };
-        if cuda.call("cuCtxGetCurrent", |rt| rt.current_context())? != self.context() {
+        if always_push || cuda.call("cuCtxGetCurrent", |rt| rt.current_context())? != self.context()
+        {
             // SAFETY: the primary context was retained for good when the device was opened.
             cuda.call("cuCtxPushCurrent", |rt| unsafe {
                 rt.push_context(self.context())

@@ -54,10 +54,11 @@ impl Drop for DeviceMemory {
 
 /// Another library's memory, which its owner's destructor releases. The mutex is never locked:
 /// it makes an owner that is `Send` shareable.
-struct Foreign<O>(Mutex<O>);
+struct Foreign<O>(Option<Mutex<O>>);
 
 impl<O: Send> Backing for Foreign<O> {
-    fn release(&mut self, _device: &Device) -> Result<()> {
+    fn release(&mut self, device: &Device) -> Result<()> {
+        device.drop_owner(self.0.take());
         Ok(())
     }
 }
@@ -106,7 +107,7 @@ impl<T> DeviceView<T> {
     }
 
     /// Wraps `len` elements of another library's device memory. `owner` is dropped once the last
-    /// view is gone and the last transfer has ended.
+    /// view is gone and the last transfer has ended: on any thread, with the device's context current.
     ///
     /// # Errors
     /// [`ErrorKind::WrongDevice`] if the range does not start and end in this GPU's memory, and
@@ -125,7 +126,7 @@ impl<T> DeviceView<T> {
         let address = address as usize;
         match Self::check_foreign(device, address, len) {
             Ok(bytes) => {
-                let backing = Some(Box::new(Foreign(Mutex::new(owner))) as Box<dyn Backing>);
+                let backing = Some(Box::new(Foreign(Some(Mutex::new(owner)))) as Box<dyn Backing>);
                 Ok(Self::new(
                     DeviceMemory {
                         device: device.clone(),

@@ -67,7 +67,7 @@ impl Stream {
     }
 
     /// Wraps another library's `cudaStream_t` or `CUstream`. `owner` is dropped after the last
-    /// clone.
+    /// clone, with the device's context current.
     ///
     /// # Errors
     /// [`ErrorKind::AmbiguousStream`] for the handles 0, 1 and 2; see [`legacy`](Self::legacy).
@@ -276,6 +276,8 @@ impl Drop for Queue {
             if let Err(error) = destroyed {
                 self.device.report(0, &error);
             }
+        } else if self.raw != RawStream::LEGACY {
+            self.device.drop_owner(self.owner.take());
         }
     }
 }
