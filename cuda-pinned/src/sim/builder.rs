@@ -29,6 +29,7 @@ pub struct SimBuilder {
     pub(super) read_only_register: bool,
     pub(super) batch_copy: bool,
     pub(super) pageable_access: bool,
+    pub(super) host_addresses: bool,
     pub(super) stalling_releases: bool,
 }
 
@@ -42,6 +43,7 @@ impl Default for SimBuilder {
             read_only_register: true,
             batch_copy: true,
             pageable_access: false,
+            host_addresses: true,
             stalling_releases: false,
         }
     }
@@ -90,6 +92,14 @@ impl SimBuilder {
     /// that queued it. By default they do not.
     pub fn pageable_access(mut self, enabled: bool) -> Self {
         self.pageable_access = enabled;
+        self
+    }
+
+    /// Whether devices reach registered memory at the host's addresses. By default they do; under
+    /// WSL2 they do not. A kernel or a batch copy that is given the host's address then faults the
+    /// device, and a closure cannot follow the device's.
+    pub fn host_addresses(mut self, usable: bool) -> Self {
+        self.host_addresses = usable;
         self
     }
 

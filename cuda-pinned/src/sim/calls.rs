@@ -229,11 +229,13 @@ impl Runtime for Simulator {
     fn locate(&self, address: usize) -> Status<Location> {
         self.0
             .call("cudaPointerGetAttributes", Plain, |state, context| {
-                Ok(match state.memory.find(context, address).map(|r| r.kind) {
-                    None => Location::Pageable,
-                    Some(Kind::Device { ordinal }) => Location::Device { ordinal },
-                    Some(_) => Location::Pinned {
-                        device_address: address,
+                let Some(region) = state.memory.find(context, address) else {
+                    return Ok(Location::Pageable);
+                };
+                Ok(match region.kind {
+                    Kind::Device { ordinal } => Location::Device { ordinal },
+                    _ => Location::Pinned {
+                        device_address: state.on_device(region, address),
                     },
                 })
             })
@@ -244,7 +246,7 @@ impl Runtime for Simulator {
             .call("cuPointerGetAttribute", Plain, |state, context| {
                 let region = state.memory.find(context, address);
                 region
-                    .map(|r| (r.start, r.bytes))
+                    .map(|r| (state.on_device(r, r.start), r.bytes))
                     .ok_or(CudaError::InvalidValue)
             })
     }
@@ -376,7 +378,9 @@ impl Runtime for Simulator {
         self.0
             .call("cudaStreamWaitEvent", Enqueues, |state, context| {
                 let stream = state.resolve(context, stream)?;
-                if let Some(marker) = state.marker(event)? {
+                if !state.join_capture(stream, event)?
+                    && let Some(marker) = state.marker(event)?
+                {
                     state.enqueue(stream, Work::Wait(marker))?;
                 }
                 Ok(())
@@ -417,7 +421,7 @@ impl Runtime for Simulator {
                     context,
                     timed: options.timed,
                     recorded: None,
-                    captured: false,
+                    captured: None,
                 };
                 state.events.insert(handle, event);
                 Ok(handle)
@@ -440,10 +444,11 @@ impl Runtime for Simulator {
                 return Err(CudaError::InvalidResourceHandle);
             }
             let marker = Arc::new(Marker::default());
-            let queued = state.enqueue(stream, Work::Mark(marker.clone()))?;
+            state.enqueue(stream, Work::Mark(marker.clone()))?;
+            let capture = state.streams[&stream].capture;
             let event = state.event(event)?;
             event.recorded = Some(marker);
-            event.captured = !queued;
+            event.captured = capture.map(|capture| capture.origin);
             Ok(())
         })
     }

@@ -7,7 +7,7 @@ use std::cell::Cell;
 use super::machine::{State, new_handle};
 use super::report::ViolationKind;
 use crate::error::CudaError;
-use crate::runtime::{CaptureMode, RawContext, Status};
+use crate::runtime::{CaptureMode, RawContext, RawEvent, RawStream, Status};
 
 const GLOBAL: CaptureMode = CaptureMode(0);
 
@@ -16,6 +16,8 @@ pub(super) struct Context {
     pub fault: Option<CudaError>,
     /// Copies and kernels that are touching memory at this moment.
     pub running: usize,
+    /// Those of them that are inside a call, waiting to be told of a fault.
+    pub draining: usize,
 }
 
 /// Unlike `ThreadId`, this can be had at any point of a thread's exit.
@@ -47,7 +49,10 @@ impl Thread {
     };
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Capture {
+    /// The stream that began it. Others join by waiting for one of its events.
+    pub origin: RawStream,
     pub thread: ThreadKey,
     pub spoiled: bool,
 }
@@ -84,6 +89,7 @@ impl State {
             ordinal,
             fault: None,
             running: 0,
+            draining: 0,
         };
         self.contexts.insert(handle, context);
         Ok(handle)
@@ -134,6 +140,32 @@ impl State {
         if let Some(context) = self.contexts.get_mut(&context) {
             context.fault.get_or_insert(error);
         }
+    }
+
+    /// Draws `stream` into the capture that `event` was recorded in, if that is still going on.
+    pub fn join_capture(&mut self, stream: RawStream, event: RawEvent) -> Status<bool> {
+        let origin = self.event(event)?.captured;
+        let Some(capture) = origin.and_then(|origin| self.streams.get(&origin)?.capture) else {
+            return Ok(false);
+        };
+        let joined = self.open_stream(stream)?.capture.get_or_insert(capture);
+        if joined.origin != capture.origin {
+            return Err(CudaError::StreamCaptureMerge);
+        }
+        self.capturing.insert(stream);
+        Ok(true)
+    }
+
+    /// Takes every stream out of the capture that `origin` began, and says whether it was spoiled.
+    pub fn leave_capture(&mut self, origin: RawStream) -> bool {
+        let mut spoiled = false;
+        for (stream, queue) in &mut self.streams {
+            if let Some(capture) = queue.capture.take_if(|capture| capture.origin == origin) {
+                spoiled |= capture.spoiled;
+                self.capturing.remove(stream);
+            }
+        }
+        spoiled
     }
 
     /// Fails, and invalidates them, if there are captures that the thread's mode does not allow

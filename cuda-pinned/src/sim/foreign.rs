@@ -167,6 +167,7 @@ impl Foreign<'_> {
                 return Err(CudaError::IllegalState);
             }
             queue.capture = Some(Capture {
+                origin: stream,
                 thread: ThreadKey::current(),
                 spoiled: false,
             });
@@ -184,10 +185,11 @@ impl Foreign<'_> {
     pub fn end_capture(self, stream: *mut c_void) -> Result<()> {
         let stream = RawStream(stream.addr());
         self.call("cudaStreamEndCapture", |state| {
-            state.capturing.remove(&stream);
-            match state.open_stream(stream)?.capture.take() {
+            let capture = state.open_stream(stream)?.capture;
+            match capture {
                 None => Err(CudaError::IllegalState),
-                Some(capture) if capture.spoiled => Err(CudaError::StreamCaptureInvalidated),
+                Some(capture) if capture.origin != stream => Err(CudaError::StreamCaptureUnmatched),
+                Some(_) if state.leave_capture(stream) => Err(CudaError::StreamCaptureInvalidated),
                 Some(_) => Ok(()),
             }
         })

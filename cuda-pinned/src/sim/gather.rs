@@ -1,5 +1,6 @@
 //! The gather kernel and the batch copy.
 
+use super::address::on_host;
 use super::calls::{Simulator, copy, move_bytes};
 use super::machine::Class::{Enqueues, SpoilsCapture};
 use super::queue::Work;
@@ -60,7 +61,7 @@ impl GatherCalls for Simulator {
                 // Backwards, since the kernel promises no order.
                 for (from, to, bytes) in copies.into_iter().rev() {
                     // SAFETY: the closure runs only while its claims on these ranges hold.
-                    unsafe { move_bytes(from, to, bytes) };
+                    unsafe { move_bytes(on_host(from), on_host(to), bytes) };
                 }
             };
             let mut work = state.kernel(stream, &ranges, Box::new(body));
@@ -94,9 +95,15 @@ impl GatherCalls for Simulator {
                     return Err(CudaError::InvalidValue);
                 }
                 let stream = state.resolve(context, stream)?;
+                let mut addresses = to.iter().chain(&*from);
+                if addresses.any(|&address| state.is_misaddressed(context, address as usize)) {
+                    return state
+                        .enqueue(stream, Work::Stray(Box::new(|| {})))
+                        .map(drop);
+                }
                 // Backwards, since a batch promises no order.
                 (0..bytes.len()).rev().try_for_each(|i| {
-                    let (from, to) = (from[i] as usize, to[i] as usize);
+                    let (from, to) = (on_host(from[i] as usize), on_host(to[i] as usize));
                     let (direction, host, device) = match state.memory.find(context, to) {
                         Some(region) if region.is_device() => (Direction::Up, from, to),
                         _ => (Direction::Down, to, from),

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::Sim;
+use super::address::on_host;
 use super::calls::move_bytes;
 use super::machine::{Locked, State, new_handle};
 use super::queue::Work;
@@ -112,7 +113,7 @@ impl State {
             self.violate(ViolationKind::UnknownHandle, handle.0 as usize);
             return Err(CudaError::InvalidValue);
         };
-        if self.memory.find(context, memory.start).is_none() {
+        if self.memory.find(context, on_host(memory.start)).is_none() {
             self.violate(ViolationKind::ReleasedUnderTexture, memory.start);
         }
         Ok(())

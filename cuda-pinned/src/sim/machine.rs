@@ -209,12 +209,26 @@ impl Locked<'_> {
     }
 
     /// Whoever hears of a fault may free the memory in flight, so work under way must end first.
+    ///
+    /// A kernel can hear of one too. In a dead context it cannot wait for itself, or for another
+    /// that is waiting here.
     pub fn drain_dead_contexts(&mut self) {
-        if !queue::in_kernel() {
-            self.wait_until(|state| {
-                let mut contexts = state.contexts.values();
-                contexts.all(|context| context.fault.is_none() || context.running == 0)
-            });
+        let own = queue::running_in().filter(|own| self.contexts.contains_key(own));
+        self.count_draining(own, 1);
+        self.wait_until(|state| {
+            let is_dead = own.is_some_and(|own| state.alive(own).is_err());
+            state.contexts.values().all(|context| {
+                let excused = if is_dead { context.draining } else { 0 };
+                context.fault.is_none() || context.running == excused
+            })
+        });
+        self.count_draining(own, -1);
+    }
+
+    fn count_draining(&mut self, context: Option<RawContext>, change: isize) {
+        if let Some(context) = context.and_then(|context| self.contexts.get_mut(&context)) {
+            context.draining = context.draining.wrapping_add_signed(change);
+            self.machine.wake();
         }
     }
 }

@@ -21,6 +21,8 @@ const READ_ONLY: u32 = 8;
 
 /// How far apart the driver puts small blocks.
 const ALIGNMENT: usize = 512;
+/// The driver refuses one registration of this size.
+const TOO_LARGE: u64 = 512 << 30;
 const GARBAGE: u8 = 0xa5;
 /// A large block is dirtied this far from each end, so that its middle costs nothing until used.
 const GARBAGE_BYTES: usize = 4 << 20;
@@ -104,10 +106,7 @@ impl Region {
 
     /// As `cudaHostGetFlags` gives them.
     pub fn host_flags(&self) -> u32 {
-        match self.kind {
-            Kind::Allocated => self.flags & WRITE_COMBINED | MAPPED,
-            _ => self.flags | MAPPED,
-        }
+        self.flags | MAPPED
     }
 
     /// Names the region for work on `bytes` at `address`, which must not run past its end.
@@ -231,13 +230,19 @@ impl State {
         self.memory.regions.entry(start).or_insert(region)
     }
 
+    /// Whether a live context knows the region. Pinned memory that is portable outlives its own.
+    pub fn is_reachable(&self, region: &Region) -> bool {
+        let any_alive = || self.contexts.values().any(|other| other.fault.is_none());
+        self.alive(region.context).is_ok() || (region.flags & PORTABLE != 0 && any_alive())
+    }
+
     /// The heap can only hand out registered addresses if their owner freed them unregistered.
     fn evict_stale(&mut self, start: usize, bytes: usize) {
         while let Some((_, stale)) = self.memory.regions.range(..start + bytes).next_back()
             && stale.start + stale.bytes > start
         {
             let claim = stale.whole();
-            if self.alive(stale.context).is_ok() {
+            if self.is_reachable(stale) {
                 self.violate(ViolationKind::UnmappedWhileRegistered, claim.start);
             }
             self.remove(claim);
@@ -356,6 +361,9 @@ impl Locked<'_> {
         }
         let end = address.checked_add(bytes).ok_or(CudaError::InvalidValue)?;
         if address == 0 || bytes == 0 || flags & !(PORTABLE | MAPPED | READ_ONLY) != 0 {
+            return Err(CudaError::InvalidValue);
+        }
+        if bytes as u64 >= TOO_LARGE {
             return Err(CudaError::InvalidValue);
         }
         let can_pin = self.unlocked(|| mapping::can_pin(address, bytes, !read_only));

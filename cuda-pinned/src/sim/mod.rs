@@ -29,6 +29,7 @@
 //! # Ok::<(), cuda_pinned::Error>(())
 //! ```
 
+mod address;
 mod builder;
 mod calls;
 mod context;

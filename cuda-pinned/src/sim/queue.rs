@@ -10,6 +10,7 @@ use std::sync::{Arc, Condvar, OnceLock};
 use std::thread;
 use std::time::Instant;
 
+use super::address::on_host;
 use super::context::{Capture, ThreadKey};
 use super::machine::{Locked, Machine, State, new_handle};
 use super::memory::Claim;
@@ -17,7 +18,15 @@ use super::report::ViolationKind;
 use crate::error::CudaError;
 use crate::runtime::{RawContext, RawEvent, RawStream, Status};
 
-thread_local!(static IN_KERNEL: Cell<bool> = const { Cell::new(false) });
+thread_local! {
+    static IN_KERNEL: Cell<bool> = const { Cell::new(false) };
+    static RUNNING_IN: Cell<Option<RawContext>> = const { Cell::new(None) };
+}
+
+/// The context that counts this thread among its running work.
+pub(super) fn running_in() -> Option<RawContext> {
+    RUNNING_IN.get()
+}
 
 /// A closure may drop what it captured and so make calls, which must not wait for that closure.
 pub(super) fn in_kernel() -> bool {
@@ -78,8 +87,8 @@ pub(super) struct Event {
     pub context: RawContext,
     pub timed: bool,
     pub recorded: Option<Arc<Marker>>,
-    /// Its last record went into a graph.
-    pub captured: bool,
+    /// Its last record went into the graph that this stream began.
+    pub captured: Option<RawStream>,
 }
 
 impl State {
@@ -148,7 +157,7 @@ impl State {
     /// What an event waits for: nothing, if it was never recorded.
     pub fn marker(&mut self, event: RawEvent) -> Status<Option<Arc<Marker>>> {
         let event = self.event(event)?;
-        if event.captured {
+        if event.captured.is_some() {
             return Err(CudaError::CapturedEvent);
         }
         Ok(event.recorded.clone())
@@ -159,8 +168,12 @@ impl State {
         let context = self.streams[&stream].context;
         let mut claims = Vec::new();
         for range in ranges.iter().filter(|range| !range.is_empty()) {
-            let region = self.memory.find(context, range.start);
-            match region.map(|region| region.claim(range.start, range.len())) {
+            if self.is_misaddressed(context, range.start) {
+                return Work::Stray(body);
+            }
+            let start = on_host(range.start);
+            let region = self.memory.find(context, start);
+            match region.map(|region| region.claim(start, range.len())) {
                 Some(Ok(claim)) => claims.push(claim),
                 None if self.options.pageable_access => {}
                 _ => return Work::Stray(body),
@@ -280,6 +293,7 @@ impl Locked<'_> {
     }
 
     fn count_running(&mut self, context: RawContext, change: isize) {
+        RUNNING_IN.set((change > 0).then_some(context));
         if let Some(context) = self.contexts.get_mut(&context) {
             context.running = context.running.wrapping_add_signed(change);
         }

@@ -121,7 +121,7 @@ impl State {
             ..Report::default()
         };
         for region in self.memory.regions() {
-            if region.free_called || !alive(region.context) {
+            if region.free_called || !self.is_reachable(region) {
                 continue;
             }
             match region.kind {
