@@ -31,6 +31,8 @@ cases![
     sim(an_old_driver_gets_a_loop).machine(|| Sim::builder().batch_copy(false)),
     sim(each_device_has_its_own_kernel_and_pins).machine(|| Sim::builder().devices(2)),
     sim(a_registration_that_is_ending_waits_for_the_kernel),
+    sim(each_method_works_where_the_device_has_addresses_of_its_own)
+        .machine(|| Sim::builder().host_addresses(false)),
 ];
 
 const METHODS: [Method; 3] = [Method::Kernel, Method::Batch, Method::Loop];
@@ -467,4 +469,12 @@ fn a_registration_that_is_ending_waits_for_the_kernel(rig: &Rig) -> Outcome {
     })?;
     assert_eq!(read(&stream, &device)?, SWAPPED);
     Ok(())
+}
+
+fn each_method_works_where_the_device_has_addresses_of_its_own(rig: &Rig) -> Outcome {
+    let host = PinnedBuf::from_slice(rig.device(), &EIGHT)?;
+    let seen_at = cuda_pinned::query(rig.device(), host.as_ptr())?.device_address;
+    assert!(seen_at.is_some_and(|address| address != host.as_ptr().addr() as u64));
+    let trip = |method| random_trip(rig, 9, method, |plan| plan);
+    METHODS.into_iter().try_for_each(trip)
 }

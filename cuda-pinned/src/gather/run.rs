@@ -143,7 +143,6 @@ impl Job<'_> {
             pieces.require_disjoint_views(device_spans, &bound, size)?;
         }
 
-        let mut copies = self.located(&hosts.addresses, &bound, size);
         match (route, &mapped) {
             (Route::Kernel(kernel), Some(mapped)) => {
                 let pieces = self.located(mapped, &bound, size);
@@ -155,8 +154,10 @@ impl Job<'_> {
                     })
                 })
             }
-            (Route::Batch, _) => {
-                let (mut host, mut device, mut bytes): (Vec<_>, Vec<_>, Vec<_>) = copies
+            // Unlike a plain copy, a batch takes the addresses at which the device sees the memory.
+            (Route::Batch, Some(mapped)) => {
+                let (mut host, mut device, mut bytes): (Vec<_>, Vec<_>, Vec<_>) = self
+                    .located(mapped, &bound, size)
                     .map(|copy| (copy.host as u64, copy.device as u64, copy.bytes))
                     .collect();
                 let (to, from) = match direction {
@@ -170,11 +171,14 @@ impl Job<'_> {
                     rt.copy_batch(to, from, &mut bytes, Reads::InStreamOrder, stream)
                 })
             }
-            // SAFETY: each piece lies in bound device memory and in one of `hosts`, for which the
-            // caller vouches.
-            _ => copies.try_for_each(|copy| unsafe {
-                submission.copy(direction, copy.host, copy.device, copy.bytes)
-            }),
+            _ => {
+                let mut copies = self.located(&hosts.addresses, &bound, size);
+                // SAFETY: each piece lies in bound device memory and in one of `hosts`, for which
+                // the caller vouches.
+                copies.try_for_each(|copy| unsafe {
+                    submission.copy(direction, copy.host, copy.device, copy.bytes)
+                })
+            }
         }
     }
 }

@@ -62,7 +62,8 @@ pub(crate) trait GatherCalls {
     ) -> Status;
 
     fn has_batch_copy(&self) -> bool;
-    /// `cuMemcpyBatchAsync`. The three lists are of one length.
+    /// `cuMemcpyBatchAsync`. The three lists are of one length, and name pinned memory by the
+    /// address at which the device sees it.
     unsafe fn copy_batch(
         &self,
         to: &mut [u64],
