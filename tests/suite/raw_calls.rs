@@ -26,6 +26,8 @@ cases![
     both(a_copy_may_run_into_a_registration_but_not_out_of_one),
     both(a_query_tells_the_kinds_of_memory_apart),
     sim(a_query_works_where_a_registration_has_no_flags),
+    both(allocated_memory_keeps_its_flags),
+    sim(a_registration_that_is_too_large_says_what_to_do),
 ];
 
 #[track_caller]
@@ -294,5 +296,47 @@ fn a_query_works_where_a_registration_has_no_flags(rig: &Rig) -> Outcome {
         (info.kind, info.flags),
         (MemoryKind::Pinned, AllocFlags::empty())
     );
+    Ok(())
+}
+
+fn allocated_memory_keeps_its_flags(rig: &Rig) -> Outcome {
+    for flags in [
+        AllocFlags::PORTABLE,
+        AllocFlags::PORTABLE | AllocFlags::WRITE_COMBINED,
+    ] {
+        let options = cuda_pinned::AllocOptions::new().driver_allocated(true);
+        let host = options.flags(flags).alloc::<u8>(rig.device(), PAGE)?;
+        let found = query(rig.device(), host.as_ptr())?.flags;
+        assert_eq!(found, flags | AllocFlags::MAPPED);
+    }
+    Ok(())
+}
+
+fn a_registration_that_is_too_large_says_what_to_do(rig: &Rig) -> Outcome {
+    sim(rig).inject(
+        Failure::of("cudaHostRegister")
+            .error(CudaError::InvalidValue)
+            .for_good(),
+    );
+    let refusal = |bytes| {
+        // SAFETY: the call fails, and registers nothing.
+        let result = unsafe {
+            raw::register(
+                rig.device(),
+                ptr::dangling_mut(),
+                bytes,
+                RegisterFlags::PORTABLE,
+            )
+        };
+        result.unwrap_err().to_string()
+    };
+    assert!(!refusal(2 << 30).contains("smaller buffers"));
+    for (bytes, limit) in [((2 << 30) + 1, "Linux 6.11"), (512 << 30, "512 GiB")] {
+        let message = refusal(bytes);
+        assert!(
+            message.contains(limit) && message.contains("smaller buffers"),
+            "{message}"
+        );
+    }
     Ok(())
 }

@@ -228,6 +228,7 @@ impl CudaError {
                 | Self::LaunchFailure
                 | Self::TensorMemoryLeak
                 | Self::MpsClientTerminated
+                | Self::ExternalDevice
         )
     }
 }
@@ -289,7 +290,7 @@ mod tests {
             .filter(|&code| CudaError::from_code(code).is_some_and(CudaError::is_fatal))
             .collect();
         let expected = [
-            226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810,
+            226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911,
         ];
         assert_eq!(fatal, expected);
     }

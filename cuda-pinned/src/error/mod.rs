@@ -145,7 +145,8 @@ impl Error {
         self
     }
 
-    /// Whether this error proves that the GPU touches none of this process's memory any more.
+    /// Whether the context that gave this error touches none of this process's memory any more.
+    /// It proves nothing about other devices: their work goes on, and they still know its pins.
     pub(crate) fn ends_all_work(&self) -> bool {
         self.kind() == ErrorKind::Forked || self.cuda().is_some_and(CudaError::is_fatal)
     }
@@ -200,6 +201,27 @@ fn advice(code: CudaError) -> Option<&'static str> {
     })
 }
 
+/// Neither limit has a code of its own, or can be asked for.
+fn advice_on_size(call: &str, bytes: usize, code: CudaError) -> Option<&'static str> {
+    use CudaError::{InvalidValue, MemoryAllocation, OperatingSystem};
+
+    if call != "cudaHostRegister"
+        || !matches!(code, InvalidValue | MemoryAllocation | OperatingSystem)
+    {
+        return None;
+    }
+    match bytes as u64 {
+        bytes if bytes >= 512 << 30 => Some(
+            "the driver refuses one registration of 512 GiB or more, so use several smaller buffers",
+        ),
+        bytes if bytes > 2 << 30 => Some(
+            "Linux 6.11 to 6.13 refuse one registration of more than 2 GiB, so on those use \
+             several smaller buffers, `AllocOptions::driver_allocated` or another kernel",
+        ),
+        _ => None,
+    }
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(place) = &self.0.place {
@@ -215,7 +237,9 @@ impl fmt::Display for Error {
             Cause::Io(error) => error.fmt(f)?,
             Cause::Cuda(code) => {
                 code.fmt(f)?;
-                if let Some(advice) = advice(*code) {
+                let request = self.0.call.zip(self.0.bytes);
+                let on_size = request.and_then(|(call, bytes)| advice_on_size(call, bytes, *code));
+                for advice in [advice(*code), on_size].into_iter().flatten() {
                     write!(f, "; {advice}")?;
                 }
             }
