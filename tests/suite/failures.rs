@@ -4,10 +4,10 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use cuda_pinned::sim::Failure;
+use cuda_pinned::sim::{Failure, Sim};
 use cuda_pinned::{
-    CudaError, Device, Error, ErrorKind, Failed, PinnedBuf, RegisterFlags, Result, Stream,
-    WaitMode, alloc, raw, register, with_registered_mut,
+    CudaError, Device, Error, ErrorKind, Failed, MemoryKind, PinnedBuf, RegisterFlags, Result,
+    Stream, WaitMode, alloc, query, raw, register, with_registered_mut,
 };
 use cuda_pinned_rig::Rig;
 
@@ -27,6 +27,12 @@ cases![
     sim(a_copy_with_no_event_and_no_wait_is_leaked).leaks(),
     both(a_fault_reaches_every_waiter).own_process(),
     both(after_a_fault_calls_fail_and_drops_are_counted).own_process(),
+    sim(a_fault_leaves_no_borrowed_pin_for_an_open_device).machine(|| Sim::builder().devices(3)),
+    sim(a_fault_leaves_no_borrowed_pin_for_a_later_device).machine(|| Sim::builder().devices(2)),
+    sim(a_fault_leaves_a_portable_owner_pinned)
+        .machine(|| Sim::builder().devices(2))
+        .leaks(),
+    sim(an_external_devices_error_ends_the_context),
 ];
 
 fn fail_next(rig: &Rig, calls: &[&'static str], failure: fn(Failure) -> Failure) {
@@ -226,5 +232,49 @@ fn after_a_fault_calls_fail_and_drops_are_counted(rig: &Rig) -> Outcome {
     assert_eq!(gpu.leaked_bytes(), 3 * BYTES);
     let codes = Vec::from_iter(heard.try_iter().map(|error| error.cuda()));
     assert_eq!(codes, [Some(CudaError::IllegalAddress); 3]);
+    Ok(())
+}
+
+/// Faults the first device while `values` are registered through it.
+fn fault_while_borrowed(rig: &Rig, values: &mut [u32]) {
+    let (gpu, flags) = (rig.device(), RegisterFlags::default());
+    let result = with_registered_mut(gpu, values, flags, |_| sim(rig).fault(gpu));
+    assert_eq!(result.unwrap_err().cuda(), Some(CudaError::IllegalAddress));
+}
+
+fn a_fault_leaves_no_borrowed_pin_for_an_open_device(rig: &Rig) -> Outcome {
+    let (lost, live, mut values) = (sim(rig).device(1)?, sim(rig).device(2)?, values());
+    sim(rig).fault(&lost);
+    fault_while_borrowed(rig, &mut values);
+    assert_eq!(query(&live, values.as_ptr())?.kind, MemoryKind::Pageable);
+    Ok(register(&live, values)?.unregister().map(drop)?)
+}
+
+fn a_fault_leaves_no_borrowed_pin_for_a_later_device(rig: &Rig) -> Outcome {
+    let mut values = values();
+    fault_while_borrowed(rig, &mut values);
+    fail_next(rig, &["cudaHostUnregister"], |once| once);
+    let refusal = sim(rig).device(1).unwrap_err();
+    assert_eq!(refusal.call(), Some("cudaHostUnregister"));
+    let later = sim(rig).device(1)?;
+    assert_eq!(query(&later, values.as_ptr())?.kind, MemoryKind::Pageable);
+    Ok(())
+}
+
+fn a_fault_leaves_a_portable_owner_pinned(rig: &Rig) -> Outcome {
+    let (_live, gone) = (sim(rig).device(1)?, Flag::default());
+    let registered = register(rig.device(), Owner::new(gone.on_drop()))?;
+    sim(rig).fault(rig.device());
+    drop(registered);
+    assert!(!gone.is_raised());
+    assert_eq!(sim(rig).report().pinned_bytes, BYTES);
+    Ok(())
+}
+
+fn an_external_devices_error_ends_the_context(rig: &Rig) -> Outcome {
+    let (stream, host, dev) = setup(rig)?;
+    let upload = stream.upload(host, &dev)?;
+    sim(rig).inject(Failure::any().error(CudaError::ExternalDevice).for_good());
+    assert_eq!(refused(upload.wait(), ErrorKind::Cuda)[..], values());
     Ok(())
 }

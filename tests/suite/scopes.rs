@@ -1,13 +1,15 @@
 //! Transfers that borrow their buffer.
 
+use std::sync::{Arc, Barrier, mpsc};
 use std::thread;
 
 use cuda_pinned::sim::{Failure, Sim};
-use cuda_pinned::{CudaError, ErrorKind, Result, Scope, alloc, register};
+use cuda_pinned::{CudaError, ErrorKind, Result, Scope, Stream, alloc, register};
 use cuda_pinned_rig::Rig;
 
 use crate::fixture::{
-    Flag, LEN, MOMENT, OnDrop, Owner, foreign_view, kind, read, setup, sim, unwind, unwinds, values,
+    Flag, LEN, MOMENT, OnDrop, Owner, eventually, foreign_view, kind, read, setup, sim, unwind,
+    unwinds, values,
 };
 use crate::harness::{Exit, Outcome};
 
@@ -25,6 +27,13 @@ cases![
     sim(a_scope_drains_the_stream_when_events_fail),
     sim(a_scope_aborts_when_nothing_will_say_that_it_is_done).exits(aborts),
     sim(a_borrow_that_cannot_be_unregistered_aborts).exits(aborts),
+    sim(a_borrow_that_another_device_keeps_after_a_fault_aborts)
+        .machine(|| Sim::builder().devices(2))
+        .exits(aborts),
+    sim(a_scope_inside_a_kernel_outlasts_its_work_after_a_fault)
+        .machine(|| Sim::builder().devices(2))
+        .leaks(),
+    sim(kernels_that_hear_of_their_own_fault_do_not_wait_for_each_other),
 ];
 
 /// Leaves a scope through `exit`, with a download held in flight.
@@ -176,6 +185,60 @@ fn a_borrow_that_cannot_be_unregistered_aborts(rig: &Rig) -> Outcome {
         Default::default(),
         |_| (),
     )?)
+}
+
+fn a_borrow_that_another_device_keeps_after_a_fault_aborts(rig: &Rig) -> Outcome {
+    let (gpu, _live) = (rig.device(), sim(rig).device(1)?);
+    sim(rig).inject(Failure::of("cudaHostUnregister").for_good());
+    let fault = |_: &[u32]| sim(rig).fault(gpu);
+    _ = cuda_pinned::with_registered(gpu, &values(), Default::default(), fault);
+    Ok(())
+}
+
+fn a_scope_inside_a_kernel_outlasts_its_work_after_a_fault(rig: &Rig) -> Outcome {
+    // The kernel that runs the scope is on another device, and then on the one that faults.
+    let machine = Sim::new();
+    for (machine, ordinal) in [(sim(rig), 1), (&machine, 0)] {
+        let (inner, outer) = (machine.device(0)?, machine.device(ordinal)?);
+        let (inner, outer) = (Stream::new(&inner)?, Stream::new(&outer)?);
+        let (host, sim) = (alloc::<u32>(inner.device(), LEN)?, machine.clone());
+        let (tell, told) = mpsc::channel();
+        machine.launch(&outer, move || {
+            let (began, ended) = (Flag::default(), Flag::default());
+            let flags = (began.clone(), ended.clone());
+            let work = move || {
+                flags.0.raise();
+                thread::sleep(5 * MOMENT);
+                flags.1.raise();
+            };
+            let result = inner.scope(|s| {
+                s.lend(&host[..], |_| sim.launch(&inner, work))??;
+                eventually(|| began.is_raised());
+                sim.fault(inner.device());
+                Ok(())
+            });
+            let ended = ended.is_raised();
+            drop((host, inner));
+            _ = tell.send((result.map_err(|error| error.cuda()), ended));
+        })?;
+        assert_eq!(told.recv()?, (Err(Some(CudaError::IllegalAddress)), true));
+    }
+    Ok(())
+}
+
+fn kernels_that_hear_of_their_own_fault_do_not_wait_for_each_other(rig: &Rig) -> Outcome {
+    let (running, (tell, told)) = (Arc::new(Barrier::new(2)), mpsc::channel());
+    let streams = [Stream::new(rig.device())?, Stream::new(rig.device())?];
+    for stream in &streams {
+        let (rig, running, tell) = (rig.clone(), running.clone(), tell.clone());
+        sim(&rig.clone()).launch(stream, move || {
+            running.wait();
+            sim(&rig).fault(rig.device());
+            _ = tell.send(kind(Stream::new(rig.device())));
+        })?;
+    }
+    assert_eq!([told.recv()?, told.recv()?], [ErrorKind::Cuda; 2]);
+    Ok(())
 }
 
 fn aborts(exit: &Exit) -> Outcome {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::leases::Leases;
+use super::orphans::Orphans;
 use super::registry::Registry;
 use super::{Device, Extensions, Handle, State};
 use crate::error::{CudaError, Error, ErrorKind, Result};
@@ -19,6 +20,7 @@ pub(crate) struct Driver {
     devices: Mutex<BTreeMap<usize, Arc<State>>>,
     pub registry: Registry,
     pub leases: Leases,
+    pub(super) orphans: Orphans,
     pub extensions: Extensions,
 }
 
@@ -38,6 +40,7 @@ impl Driver {
             devices: Mutex::default(),
             registry: Registry::default(),
             leases: Leases::default(),
+            orphans: Orphans::default(),
             extensions: Extensions::default(),
         })
     }
@@ -88,7 +91,10 @@ impl Driver {
             None => Arc::new(self.start(ordinal)?),
         };
         devices.insert(ordinal, Arc::clone(&state));
-        Ok(self.handle(state))
+        drop(devices);
+        let device = self.handle(state);
+        device.unregister_orphans()?;
+        Ok(device)
     }
 
     /// The devices that have been opened.

@@ -5,6 +5,7 @@ mod driver;
 mod extensions;
 mod info;
 mod leases;
+mod orphans;
 mod registry;
 
 use std::fmt;

@@ -6,7 +6,7 @@ use super::RegisterFlags;
 use super::pin::Pin;
 use super::registered::pin_slice;
 use crate::device::Device;
-use crate::error::{Result, insist};
+use crate::error::{ErrorKind, Result, insist};
 use crate::os;
 
 /// Pins `slice`, read-only, while `work` runs.
@@ -16,7 +16,8 @@ use crate::os;
 /// by the time that `work` ends.
 ///
 /// # Aborts
-/// If a live context refuses to unregister the slice, since a borrow cannot be leaked.
+/// If a live context refuses to unregister the slice, since a borrow cannot be leaked. When the
+/// context of `device` is lost, the other open devices are asked.
 pub fn with_registered<T: Copy, R>(
     device: &Device,
     slice: &[T],
@@ -72,13 +73,12 @@ impl Borrow {
             return Ok(());
         };
         // SAFETY: the closure has ended, and with it every scope that borrowed from it.
-        let released = insist(|| unsafe { pin.release() });
-        match &released {
-            Ok(()) => {}
-            Err(error) if error.ends_all_work() => pin.abandon(),
-            Err(error) => os::process::abort("borrowed memory cannot be unregistered", error),
+        match insist(|| unsafe { pin.release_everywhere() }) {
+            Ok(released) => released,
+            // No device reaches a child's copy of the memory.
+            Err(error) if error.kind() == ErrorKind::Forked => Err(error),
+            Err(error) => os::process::abort("borrowed memory cannot be unregistered", &error),
         }
-        released
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::{AllocFlags, RegisterFlags};
 use crate::device::{Device, Region};
-use crate::error::{CudaError, Result};
+use crate::error::{CudaError, Error, Result};
 use crate::os;
 use crate::trace::event;
 
@@ -117,6 +117,34 @@ impl Pin {
     /// # Safety
     /// No work in flight has borrowed the pin's owner, and after a success the pin is dropped.
     pub unsafe fn release(&self) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.release_or(Err) }
+    }
+
+    /// As [`release`](Self::release), for a registration of memory that cannot be leaked. If its
+    /// context is lost the other devices let go of it, and the inner result is that loss.
+    ///
+    /// # Safety
+    /// As `release`.
+    pub unsafe fn release_everywhere(&self) -> Result<Result<()>> {
+        let mut lost = Ok(());
+        let through_others = |error: Error| {
+            if !error.ends_all_work() {
+                return Err(error);
+            }
+            lost = Err(error);
+            // SAFETY: the registration is ours, and `release_or` has waited for its readers.
+            unsafe { self.device.orphan(self.start(), self.bytes()) }
+        };
+        // SAFETY: the caller's promise, and `orphan` succeeds only if no live device has the range.
+        unsafe { self.release_or(through_others) }.map(|()| lost)
+    }
+
+    /// `refused` gets the failure of the pin's own context, while no work can begin on the range.
+    ///
+    /// # Safety
+    /// As [`release`](Self::release). If `refused` succeeds, no live device knows the range.
+    unsafe fn release_or(&self, refused: impl FnOnce(Error) -> Result<()>) -> Result<()> {
         self.device
             .refuse_if_forked()
             .map_err(|error| error.with_bytes(self.bytes()))?;
@@ -144,10 +172,7 @@ impl Pin {
         match released {
             // A reset of the context has done it already.
             Err(error) if error.cuda() == Some(CudaError::HostMemoryNotRegistered) => {}
-            Err(error) => {
-                driver.registry.insert(&self.region);
-                return Err(error);
-            }
+            Err(error) => refused(error).inspect_err(|_| driver.registry.insert(&self.region))?,
             Ok(()) => {}
         }
         drop(vacated);
@@ -159,14 +184,6 @@ impl Pin {
             seconds = began.elapsed().as_secs_f64()
         );
         Ok(())
-    }
-
-    /// Takes the range out of the registry while it is still pinned, because its context is lost
-    /// and its memory is about to be reused.
-    pub fn abandon(self) {
-        if !self.device.has_forked() {
-            self.device.driver().registry.remove(&self.region);
-        }
     }
 }
 

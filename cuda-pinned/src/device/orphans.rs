@@ -1,0 +1,60 @@
+//! Registrations whose own context was lost, and whose memory could not be leaked.
+//!
+//! Other devices still know such a range, and so does one that is opened later. Once its addresses
+//! were reused, their copies would succeed and use the old pages. So the first live device
+//! unregisters it.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use super::Device;
+use crate::error::Result;
+use crate::runtime::Location;
+use crate::sync::unpoisoned;
+
+/// The size of each, by its start. The lock is held while one is unregistered, so that no device is
+/// handed out before that has ended. Only opening a device waits for it.
+#[derive(Default)]
+pub(super) struct Orphans(Mutex<BTreeMap<usize, usize>>);
+
+impl Device {
+    /// Gives up a registration of this device, whose context is lost. After a success no device
+    /// that is open, or is opened later, knows the range.
+    ///
+    /// # Safety
+    /// The caller owns the registration, and no work in flight uses it.
+    pub(crate) unsafe fn orphan(&self, start: usize, bytes: usize) -> Result<()> {
+        unpoisoned(self.driver().orphans.0.lock()).insert(start, bytes);
+        let opened = self.driver().opened();
+        let mut others = opened.iter().filter(|&other| other != self);
+        others.try_for_each(Device::unregister_orphans)
+    }
+
+    /// Fails if this context is live and keeps one. If it is lost too, they wait for the next.
+    pub(super) fn unregister_orphans(&self) -> Result<()> {
+        let mut orphans = unpoisoned(self.driver().orphans.0.lock());
+        while let Some((&start, &bytes)) = orphans.first_key_value() {
+            match self.unregister_orphan(start, bytes) {
+                Ok(()) => _ = orphans.remove(&start),
+                Err(error) if error.ends_all_work() => break,
+                Err(error) => return Err(error.at("a lost GPU left memory registered".into())),
+            }
+        }
+        Ok(())
+    }
+
+    fn unregister_orphan(&self, start: usize, bytes: usize) -> Result<()> {
+        let cuda = self.enter()?;
+        let found = cuda.call("cudaPointerGetAttributes", |rt| rt.locate(start))?;
+        // If the driver has dropped it, another library may have pinned these addresses since.
+        if !matches!(found, Location::Pinned { .. })
+            || cuda.call("cuPointerGetAttribute", |rt| rt.extent(start))?.1 != bytes
+        {
+            return Ok(());
+        }
+        // SAFETY: the caller of `orphan` gave this registration up, with no work on it.
+        cuda.call_for("cudaHostUnregister", bytes, |rt| unsafe {
+            rt.host_unregister(start)
+        })
+    }
+}
