@@ -8,11 +8,13 @@ use std::{mem, thread};
 use cuda_pinned::gather::{Piece, Plan};
 use cuda_pinned::image::Layout;
 use cuda_pinned::sim::Sim;
-use cuda_pinned::{CudaError, Device, ErrorKind, PinnedBuf, RegisterFlags, Stager, Stream};
+use cuda_pinned::{
+    CudaError, Device, DeviceView, ErrorKind, PinnedBuf, RegisterFlags, Stager, Stream,
+};
 use cuda_pinned_rig::{Rig, data};
-use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DriverError, sys};
+use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, DriverError, sys};
 
-use crate::fixture::{LEN, MOMENT, kind, refused, values};
+use crate::fixture::{LEN, MOMENT, eventually, kind, refused, values};
 use crate::harness::Outcome;
 
 cases![
@@ -33,7 +35,10 @@ cases![
     gpu(an_error_that_cudarc_stored_is_returned),
     gpu(its_copies_take_our_buffers_and_wait),
     gpu(its_copies_never_write_a_read_only_registration),
-    gpu(its_download_writes_nothing_when_it_would_not_wait),
+    gpu(its_wait_is_not_skipped_for_a_stored_error),
+    gpu(its_copies_wait_with_a_slice_of_another_context).own_process(),
+    gpu(a_slice_last_written_in_a_capture_is_refused).own_process(),
+    gpu(a_slice_that_a_view_owns_is_freed_in_its_context),
 ];
 
 type Made<T> = Result<T, Box<dyn Error>>;
@@ -343,15 +348,74 @@ fn its_copies_never_write_a_read_only_registration(rig: &Rig) -> Outcome {
     Ok(data::check(&contents(&theirs, &dev)?, 1)?)
 }
 
-fn its_download_writes_nothing_when_it_would_not_wait(rig: &Rig) -> Outcome {
-    let (theirs, _, _) = setup()?;
+fn its_wait_is_not_skipped_for_a_stored_error(rig: &Rig) -> Outcome {
+    let (theirs, stream, _) = setup()?;
     let mut host = pinned(rig)?;
-    theirs.context().record_err(STORED);
     // SAFETY: the slice is not used.
     let (lent, guard) =
         unsafe { cudarc::driver::HostSlice::stream_synced_mut_slice(&mut host, &theirs) };
-    assert!(lent.is_empty());
+    assert_eq!(lent.len(), LEN);
+    let hold = rig.hold_at_most(&stream, 3 * MOMENT)?;
+    theirs.context().record_err(STORED);
     drop(guard);
+    assert!(hold.timed_out());
     assert_eq!(theirs.synchronize(), STORED);
     Ok(())
+}
+
+fn its_copies_wait_with_a_slice_of_another_context(rig: &Rig) -> Outcome {
+    let (theirs, stream, _) = setup()?;
+    let (mut host, device) = (pinned(rig)?, theirs.context().cu_device());
+    // cudarc tells contexts apart by their ordinal too, so one GPU can play two.
+    // SAFETY: the context is live, and is forgotten below, so that it is not destroyed.
+    let other = unsafe { CudaContext::from_raw_context(1, device, theirs.context().cu_ctx()) }?;
+    mem::forget(other.clone());
+    let mut dev = other.default_stream().alloc_zeros::<u32>(LEN)?;
+    other.synchronize()?;
+
+    let hold = rig.hold_at_most(&stream, 3 * MOMENT)?;
+    theirs.memcpy_htod(&host, &mut dev)?;
+    assert!(hold.timed_out());
+    host.fill(0);
+    // cudarc could not record the slice's event, and stored that before our guard was dropped.
+    let stored = Err(DriverError(sys::CUresult::CUDA_ERROR_INVALID_CONTEXT));
+    assert_eq!(theirs.context().check_err(), stored);
+    Ok(data::check(&contents(&other.default_stream(), &dev)?, 1)?)
+}
+
+fn a_slice_last_written_in_a_capture_is_refused(rig: &Rig) -> Outcome {
+    let (theirs, same, mut untouched) = setup()?;
+    let (third, apart) = (theirs.context().new_stream()?, Stream::new(rig.device())?);
+    let (capturing, mut host) = (Stream::from_cudarc(&third)?, pinned(rig)?);
+    // Not zeroed, since a capture may not wait for an event that was recorded outside it.
+    // SAFETY: nothing reads the memory.
+    let mut dev = unsafe { theirs.alloc::<u32>(LEN) }?;
+    theirs.synchronize()?;
+
+    let capture = rig.begin_capture(&capturing)?;
+    third.memset_zeros(&mut dev)?;
+    for stream in [&same, &apart] {
+        host = refused(stream.upload(host, &mut dev), ErrorKind::Capturing);
+        host = refused(stream.download(&dev, host), ErrorKind::Capturing);
+        // Neither this stream nor the slices' own has joined the capture.
+        host = stream.upload(host, &mut untouched)?.wait()?;
+    }
+    capture.end()?;
+    Ok(data::check(&contents(&theirs, &untouched)?, 1)?)
+}
+
+fn a_slice_that_a_view_owns_is_freed_in_its_context(rig: &Rig) -> Outcome {
+    let (gpu, theirs) = (rig.device(), CudaContext::new(0)?.default_stream());
+    let (stream, stager) = (Stream::from_cudarc(&theirs)?, Stager::new(gpu)?);
+    let slice = Arc::new(theirs.alloc_zeros::<u32>(LEN)?);
+    let (address, streams) = (slice.device_ptr(&theirs).0, Arc::strong_count(&theirs));
+    // SAFETY: the slice holds `LEN` values, and was allocated on the stream that uses the view.
+    let dev = unsafe { DeviceView::<u32>::from_raw(gpu, address, LEN, slice) }?;
+    let hold = rig.hold_at_most(&stream, 10 * MOMENT)?;
+    stager.upload(&stream, &values(), &dev)?;
+    drop(dev);
+    hold.release();
+    // Not `reclaim`, which would drop the slice on this thread, where cudarc has bound a context.
+    eventually(|| Arc::strong_count(&theirs) < streams);
+    Ok(theirs.synchronize()?)
 }

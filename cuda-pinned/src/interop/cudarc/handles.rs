@@ -71,7 +71,7 @@ pub(super) fn home_beside(ours: &Stream, home: &Arc<CudaStream>) -> Result<Strea
     wrap(ours.device(), home)
 }
 
-fn raw(stream: &CudaStream) -> RawStream {
+pub(super) fn raw(stream: &CudaStream) -> RawStream {
     match stream.cu_stream().addr() {
         0 => RawStream::LEGACY,
         handle => RawStream(handle),
@@ -82,25 +82,9 @@ fn wrap(device: &Device, stream: &Arc<CudaStream>) -> Result<Stream> {
     if raw(stream) == RawStream::LEGACY {
         return Ok(Stream::legacy(device));
     }
-    let owner = Owner {
-        device: device.clone(),
-        stream: Some(Arc::clone(stream)),
-    };
+    let owner = Arc::clone(stream);
     // SAFETY: the handle lives as long as the `Arc`. Every call checks for a capture, and one that
     // races with a call does harm only through cudarc's `CudaGraph::launch`, which replays copies
     // without owning their memory, whoever made them.
     Ok(unsafe { Stream::from_raw(device, stream.cu_stream().cast(), owner) }?)
-}
-
-/// Keeps cudarc's destructor from binding its context to whichever thread lets go last.
-struct Owner {
-    device: Device,
-    stream: Option<Arc<CudaStream>>,
-}
-
-impl Drop for Owner {
-    fn drop(&mut self) {
-        let _entered = self.device.enter();
-        self.stream = None;
-    }
 }

@@ -5,15 +5,15 @@
 
 use cudarc::driver::{CudaStream, HostSlice, SyncOnDrop};
 
+use super::wait;
 use crate::memory::{PinnedBuf, Registered, StableMemory};
 
-/// Gives `memory` to a download, unless cudarc has stored an error: it would then skip the wait,
-/// and the GPU would write after the borrow. Its next call reports that error.
-fn lend<'a, T>(memory: &'a mut [T], stream: &'a CudaStream) -> (&'a mut [T], SyncOnDrop<'a>) {
-    let stored = stream.context().check_err();
-    let memory = if stored.is_ok() { memory } else { &mut [] };
-    stream.context().record_err(stored);
-    (memory, SyncOnDrop::sync_stream(stream))
+/// Gives the slice `memory` to a copy, with a guard that waits. Without one the copy gets no bytes.
+fn lend<S: Default>(memory: S, stream: &CudaStream) -> (S, SyncOnDrop<'_>) {
+    match wait::guard(stream) {
+        Some(guard) => (memory, guard),
+        None => (S::default(), SyncOnDrop::Sync(None)),
+    }
 }
 
 /// cudarc's copy waits for its stream before it returns. Pass the buffer, not a slice of it.
@@ -26,14 +26,14 @@ impl<T> HostSlice<T> for PinnedBuf<T> {
         &'a self,
         stream: &'a CudaStream,
     ) -> (&'a [T], SyncOnDrop<'a>) {
-        (self, SyncOnDrop::sync_stream(stream))
+        lend(&self[..], stream)
     }
 
     unsafe fn stream_synced_mut_slice<'a>(
         &'a mut self,
         stream: &'a CudaStream,
     ) -> (&'a mut [T], SyncOnDrop<'a>) {
-        lend(self, stream)
+        lend(&mut self[..], stream)
     }
 }
 
@@ -50,7 +50,7 @@ impl<O: StableMemory> HostSlice<O::Item> for Registered<O> {
         &'a self,
         stream: &'a CudaStream,
     ) -> (&'a [O::Item], SyncOnDrop<'a>) {
-        (self, SyncOnDrop::sync_stream(stream))
+        lend(&self[..], stream)
     }
 
     unsafe fn stream_synced_mut_slice<'a>(

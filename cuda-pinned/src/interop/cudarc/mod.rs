@@ -4,7 +4,9 @@
 //! which changes nothing if they are made inside [`Device::enter`](crate::Device). And its guards
 //! and destructors store an error in the context, where the next call finds it and does nothing.
 
+mod capture;
 mod handles;
 mod host;
 mod ordering;
 mod slices;
+mod wait;

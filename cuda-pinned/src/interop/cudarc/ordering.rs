@@ -4,16 +4,18 @@
 //! follows it. That includes the free, so the owner may drop the memory as soon as the call has
 //! returned, whether or not cudarc tracks events.
 
+use crate::device::Cuda;
 use crate::error::Result;
 use crate::transfer::{Event, Guard, Stream, Submission};
 
 /// Both methods are called inside the context, while the home stream is not capturing.
 pub(super) trait Tracked {
-    /// Makes the home stream wait for the uses on other streams, and gives the address.
-    fn acquire(&mut self) -> Result<usize>;
+    /// Makes the home stream wait for the uses on other streams, and gives the address. It
+    /// refuses a use that was captured into a graph.
+    fn acquire(&mut self, cuda: &Cuda<'_>) -> Result<usize>;
 
     /// Notes a use that ends where the home stream now does.
-    fn record(&mut self) -> Result<()>;
+    fn record(&mut self, cuda: &Cuda<'_>) -> Result<()>;
 }
 
 pub(super) fn bind<'a>(
@@ -26,13 +28,13 @@ pub(super) fn bind<'a>(
     let cuda = submission.cuda()?;
     let address = if apart {
         let at_home = home.enter()?;
-        let address = memory.acquire()?;
+        let address = memory.acquire(cuda)?;
         let ready = home.mark(&at_home, false)?;
         // SAFETY: the submission has entered its stream, which is live and not capturing.
         unsafe { ready.order_before(cuda, ours.raw()) }?;
         address
     } else {
-        memory.acquire()?
+        memory.acquire(cuda)?
     };
     submission.guard(Borrowed {
         memory,
@@ -56,7 +58,7 @@ impl<M: Tracked> Guard for Borrowed<M> {
             // SAFETY: the home stream was just entered, so it is live and not capturing.
             unsafe { done.order_before(&cuda, self.home.raw()) }?;
         }
-        self.memory.record()
+        self.memory.record(&cuda)
     }
 }
 
@@ -79,11 +81,11 @@ mod tests {
     }
 
     impl Tracked for &mut Slice {
-        fn acquire(&mut self) -> Result<usize> {
+        fn acquire(&mut self, _: &Cuda<'_>) -> Result<usize> {
             Ok(self.memory.device_address() as usize)
         }
 
-        fn record(&mut self) -> Result<()> {
+        fn record(&mut self, _: &Cuda<'_>) -> Result<()> {
             self.last_use = Some(self.home.record()?);
             Ok(())
         }
