@@ -1,5 +1,7 @@
 //! Transfers that own their buffer, with their work held in flight.
 
+mod parked;
+
 use std::ops::{Bound, RangeBounds};
 use std::sync::{Arc, Barrier};
 use std::time::Duration;
@@ -14,6 +16,7 @@ use crate::fixture::{
     setup, sim, unwind, unwinds, values,
 };
 use crate::harness::Outcome;
+use parked::*;
 
 cases![
     both(a_deadline_passes_and_the_transfer_goes_on),
@@ -33,6 +36,14 @@ cases![
     sim(one_arc_uploads_to_two_devices_at_once).machine(|| Sim::builder().devices(2)),
     sim(memory_of_another_device_is_refused).machine(|| Sim::builder().devices(2)),
     sim(events_are_reused),
+    sim(finished_transfers_make_room_for_every_way_of_pinning).machine(with_room_for_one),
+    sim(a_pool_that_makes_room_survives_a_destructor_that_uses_it).machine(with_room_for_one),
+    sim(a_waiter_is_served_though_threads_fail_to_start),
+    sim(a_waiter_that_has_to_poll_still_times_out),
+    both(a_destructor_may_wait_for_a_block_that_is_parked)
+        .own_process()
+        .seconds(40),
+    sim(cancelled_waits_leave_nothing_behind),
 ];
 
 fn a_deadline_passes_and_the_transfer_goes_on(rig: &Rig) -> Outcome {

@@ -188,7 +188,7 @@ impl AllocOptions {
         if layout.size() == 0 {
             return Ok(PinnedBuf::without_memory(len));
         }
-        let allocation = Allocation::new(device, layout, self)?;
+        let allocation = device.with_reclaiming(|| Allocation::new(device, layout, self))?;
         // SAFETY: the allocation is new, and has the layout of `len` elements.
         Ok(unsafe { PinnedBuf::from_memory(allocation.address(), len, Box::new(allocation)) })
     }

@@ -152,7 +152,8 @@ impl Pool {
     /// [`ErrorKind::TooLarge`] beyond the limit. [`ErrorKind::OutOfMemory`] if the system refuses;
     /// what this call pinned is then released, unless another thread is using it.
     pub fn reserve(&self, bytes: usize) -> Result<()> {
-        self.shared()?.reserve(bytes as u64)
+        let shared = self.shared()?;
+        (shared.device).with_reclaiming(|| shared.reserve(bytes as u64))
     }
 
     /// Releases every slab that holds no buffer and has no [`PoolRegion`], and returns their bytes.

@@ -78,7 +78,11 @@ impl<'a, T> PoolRequest<'a, T> {
     pub fn now(self) -> Result<Unfilled<T>> {
         match self.start()? {
             Start::Served(room) => Ok(room),
-            Start::Missing(need) => match self.pool.take(need, true)? {
+            Start::Missing(need) => match self
+                .pool
+                .device
+                .with_reclaiming(|| self.pool.take(need, true))?
+            {
                 Some(span) => Ok(self.room(span)),
                 None => Err(self.pool.refuse(ErrorKind::PoolFull, need)),
             },
@@ -97,9 +101,11 @@ impl<'a, T> PoolRequest<'a, T> {
             Start::Missing(need) => need,
         };
         let deadline = Instant::now().checked_add(timeout);
-        let span = (self.pool.take(need, false).transpose())
-            .or_else(|| Place::join(self.pool, need, Pinning::Here).block_until(deadline))
-            .unwrap_or_else(|| Err(self.pool.refuse(ErrorKind::TimedOut, need)))?;
+        let span = self.pool.device.with_reclaiming(|| {
+            (self.pool.take(need, false).transpose())
+                .or_else(|| Place::join(self.pool, need, Pinning::Here).block_until(deadline))
+                .unwrap_or_else(|| Err(self.pool.refuse(ErrorKind::TimedOut, need)))
+        })?;
         Ok(self.room(span))
     }
 
@@ -133,6 +139,7 @@ impl<'a, T> IntoFuture for PoolRequest<'a, T> {
         PoolFuture {
             request: self,
             place: None,
+            retried: false,
         }
     }
 }
@@ -146,13 +153,18 @@ impl<'a, T> IntoFuture for PoolRequest<'a, T> {
 pub struct PoolFuture<'a, T> {
     request: PoolRequest<'a, T>,
     place: Option<Place<'a>>,
+    retried: bool,
 }
 
 impl<T> Future for PoolFuture<'_, T> {
     type Output = Result<Unfilled<T>>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { request, place } = self.get_mut();
+        let Self {
+            request,
+            place,
+            retried,
+        } = self.get_mut();
         let queued = match place {
             Some(queued) => request.pool.device.refuse_if_forked().map(|()| queued)?,
             None => match request.start()? {
@@ -165,6 +177,13 @@ impl<T> Future for PoolFuture<'_, T> {
         };
         let answer = ready!(queued.poll(context.waker()));
         *place = None;
+        if let Err(error) = &answer
+            && !std::mem::replace(retried, true)
+            && request.pool.device.reclaim_after(error)
+        {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         Poll::Ready(answer.map(|span| request.room(span)))
     }
 }

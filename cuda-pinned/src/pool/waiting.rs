@@ -11,6 +11,7 @@ use super::shared::{Prospect, Shared};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::process::unless_exiting;
 use crate::sync::{Condvar, Mutex, lock, thread, unpoisoned};
+use crate::transfer::PoolWatch;
 
 /// Where a slab is pinned, if the request needs one.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,6 +26,7 @@ pub(super) struct Place<'a> {
     ticket: Ticket,
     need: Need,
     pinning: Pinning,
+    watch: PoolWatch,
 }
 
 impl<'a> Place<'a> {
@@ -40,6 +42,7 @@ impl<'a> Place<'a> {
             ticket,
             need,
             pinning,
+            watch: PoolWatch::new(&pool.device, pool.id()),
         }
     }
 
@@ -49,11 +52,12 @@ impl<'a> Place<'a> {
             ticket,
             need,
             pinning,
+            ..
         } = *self;
         loop {
-            let waker = waker.clone();
+            let kept = waker.clone();
             let mut state = pool.lock();
-            let replaced = state.queue.swap_waker(ticket, Some(waker));
+            let replaced = state.queue.swap_waker(ticket, Some(kept));
             let answer = state.queue.collect(ticket);
             let grows =
                 state.queue.is_head(ticket) && pool.prospect(&state, need) == Prospect::Grow;
@@ -67,6 +71,9 @@ impl<'a> Place<'a> {
             // Only now: its destructor is a user's code, and may wait for this very resize.
             drop(replaced);
             if !pinned_here {
+                if answer.is_none() {
+                    self.watch.arm(waker, pinning == Pinning::Here);
+                }
                 return answer.map_or(Poll::Pending, Poll::Ready);
             }
         }
@@ -80,7 +87,7 @@ impl<'a> Place<'a> {
             if let Poll::Ready(answer) = self.poll(&waker) {
                 return Some(answer);
             }
-            if !signal.wait(deadline) {
+            if deadline.is_some_and(|at| Instant::now() >= at) || !signal.wait(deadline) {
                 return None;
             }
         }

@@ -58,7 +58,7 @@ impl Slots {
             })?;
         Ok(Arc::new(Self {
             device: device.clone(),
-            memory: Arc::new(Allocation::new(device, layout, options)?),
+            memory: Arc::new(device.with_reclaiming(|| Allocation::new(device, layout, options))?),
             stride,
             tainted: (0..count).map(|_| AtomicBool::new(false)).collect(),
             state: Mutex::new(State {

@@ -4,6 +4,10 @@
 //! drops nothing that it was given. The releaser drops, which can stall or run a user's code.
 //! Neither polling, waking nor dropping happens under the lock, so adding never blocks.
 //!
+//! Whoever sleeps until parked memory is dropped, as a pool's waiter does, is a *dependant*. It is
+//! woken if a thread fails to start, and then tries again itself. If it is a destructor on the
+//! releaser, another thread takes over the releaser's job.
+//!
 //! Polling stands in for CUDA's host functions, which never run after a fault and triple the
 //! latency of a small copy. Nothing here knows CUDA, so loom checks this code as it is.
 #![forbid(unsafe_code)]
@@ -41,7 +45,11 @@ pub(super) struct Load {
 }
 
 /// A task's place in the watch.
-pub(super) struct Waiter(Mutex<WaiterState>);
+pub(super) struct Waiter {
+    state: Arc<Mutex<WaiterState>>,
+    stream: u64,
+    key: Key,
+}
 
 struct WaiterState {
     waker: Option<Waker>,
@@ -51,7 +59,7 @@ struct WaiterState {
 impl Waiter {
     /// Replaces the waker. Returns `false` if it is too late, and the waker will not be woken.
     pub fn set_waker(&self, mut waker: Option<Waker>) -> bool {
-        let mut state = lock(&self.0);
+        let mut state = lock(&self.state);
         let fired = state.fired;
         // A late waker is not kept: the watcher may be the last to hold this, and would drop it.
         if !fired {
@@ -61,21 +69,33 @@ impl Waiter {
         drop(waker);
         !fired
     }
+}
 
-    fn fire(&self) -> Option<Waker> {
-        let mut state = lock(&self.0);
-        state.fired = true;
-        state.waker.take()
+impl WaiterState {
+    fn fire(&mut self) -> Option<Waker> {
+        self.fired = true;
+        self.waker.take()
     }
 }
 
 enum Duty {
-    Wake(Arc<Waiter>),
+    Wake(Arc<Mutex<WaiterState>>),
     Release(Load),
 }
 
-/// One stream's fences in order. The second number tells duties at one fence apart.
-type Lane<F> = BTreeMap<(u64, u64), (F, Duty)>;
+/// A fence's number, and a second one that tells duties at one fence apart.
+type Key = (u64, u64);
+
+/// One stream's fences in order.
+type Lane<F> = BTreeMap<Key, (F, Duty)>;
+
+/// A load that a thread is dropping now.
+struct Releasing {
+    thread: thread::ThreadId,
+    pool: Option<PoolId>,
+    /// Its destructor has become a dependant, so nobody may wait for it.
+    depends: bool,
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Worker {
@@ -91,10 +111,13 @@ struct State<F> {
     waiters: (usize, u64),
     /// Finished loads, those of pools in front.
     finished: VecDeque<Load>,
-    /// The threads that are dropping a load now, and its pool.
-    releasing: Vec<(thread::ThreadId, Option<PoolId>)>,
+    /// A thread has several if a destructor reclaims, the innermost last.
+    releasing: Vec<Releasing>,
+    dependants: BTreeMap<u64, Waker>,
     watcher: Worker,
     releaser: Worker,
+    /// The thread that has the releaser's job.
+    releaser_id: Option<thread::ThreadId>,
 }
 
 pub(super) struct Completion<F> {
@@ -112,8 +135,10 @@ impl<F> Default for Completion<F> {
             waiters: (0, 0),
             finished: VecDeque::new(),
             releasing: Vec::new(),
+            dependants: BTreeMap::new(),
             watcher: Worker::Absent,
             releaser: Worker::Absent,
+            releaser_id: None,
         };
         let (to_watch, to_release, released) = (Condvar::new(), Condvar::new(), Condvar::new());
         Self {
@@ -128,13 +153,36 @@ impl<F> Default for Completion<F> {
 impl<F: Fence> Completion<F> {
     /// Wakes `waker` once `fence` is no longer pending. `None` if there is no thread to do it, and
     /// the caller has to poll.
-    pub fn wake_at(self: &Arc<Self>, fence: &F, waker: Waker) -> Option<Arc<Waiter>> {
-        let waiter = Arc::new(Waiter(Mutex::new(WaiterState {
+    pub fn wake_at(self: &Arc<Self>, fence: &F, waker: Waker) -> Option<Waiter> {
+        let state = Arc::new(Mutex::new(WaiterState {
             waker: Some(waker),
             fired: false,
-        })));
-        let watched = self.add(fence, Duty::Wake(Arc::clone(&waiter)));
-        watched.then_some(waiter)
+        }));
+        let key = self.add(fence, Duty::Wake(Arc::clone(&state)))?;
+        let stream = fence.place().0;
+        Some(Waiter { state, stream, key })
+    }
+
+    /// Forgets a task that no longer waits, and drops its waker.
+    pub fn cancel(&self, waiter: Waiter) {
+        let (fired, waker) = {
+            let mut state = lock(&waiter.state);
+            (state.fired, state.waker.take())
+        };
+        if fired {
+            return;
+        }
+        let mut state = lock(&self.state);
+        let lane = state.lanes.get_mut(&waiter.stream);
+        let duty = lane.and_then(|lane| lane.remove(&waiter.key));
+        if duty.is_some() {
+            state.waiters.0 -= 1;
+            if state.lanes[&waiter.stream].is_empty() {
+                state.lanes.remove(&waiter.stream);
+            }
+        }
+        drop(state);
+        drop((duty, waker));
     }
 
     /// Drops `load` once `fence` is no longer pending. Without a thread it stays until one starts
@@ -143,23 +191,17 @@ impl<F: Fence> Completion<F> {
         self.add(fence, Duty::Release(load));
     }
 
-    fn add(self: &Arc<Self>, fence: &F, duty: Duty) -> bool {
+    /// `None` if there is no watcher. A load is kept all the same.
+    fn add(self: &Arc<Self>, fence: &F, duty: Duty) -> Option<Key> {
         let (stream, number) = fence.place();
         let wakes = matches!(duty, Duty::Wake(_));
         let mut state = lock(&self.state);
         let was = state.watcher;
-        // Started under the lock, so that nobody relies on a thread that then fails to start.
-        let watched = was != Worker::Absent
-            || (fence.may_spawn() && self.spawn("cuda-pinned-watch", Self::watch));
+        let watched = self.employ_watcher(&mut state, &|| fence.may_spawn());
         if !watched && wakes {
             drop(state);
-            return false;
+            return None;
         }
-        state.watcher = if watched {
-            Worker::Busy
-        } else {
-            Worker::Absent
-        };
         state.added += 1;
         if wakes {
             state.waiters = (state.waiters.0 + 1, state.waiters.1 + 1);
@@ -170,12 +212,98 @@ impl<F: Fence> Completion<F> {
             .entry(stream)
             .or_default()
             .insert(key, (fence.clone(), duty));
+        if !watched {
+            self.wake_dependants(state, &|| fence.may_spawn());
+            return None;
+        }
         drop(state);
         // Parked memory can wait for the next round, and a notification is a system call.
         if wakes || was == Worker::Idle {
             self.to_watch.notify_one();
         }
-        watched
+        Some(key)
+    }
+
+    /// Says that the caller, known as `id`, is about to sleep until some load is dropped. Returns
+    /// `false` if a thread for that is missing and will not start, and the caller has to poll.
+    /// Otherwise `waker` is woken if that comes to be so.
+    pub fn depend(self: &Arc<Self>, id: u64, waker: Waker, may_spawn: &dyn Fn() -> bool) -> bool {
+        let me = thread::current().id();
+        let mut state = lock(&self.state);
+        for load in state.releasing.iter_mut().filter(|load| load.thread == me) {
+            load.depends = true;
+            self.released.notify_all();
+        }
+        if state.releaser_id == Some(me) {
+            (state.releaser, state.releaser_id) = (Worker::Absent, None);
+        }
+        let staffed = (state.lanes.is_empty() || self.employ_watcher(&mut state, may_spawn))
+            && (state.finished.is_empty() || self.employ_releaser(&mut state, may_spawn));
+        if !staffed {
+            // Others may have relied on this very thread.
+            let own = state.dependants.remove(&id);
+            self.wake_dependants(state, may_spawn);
+            drop(own);
+            return false;
+        }
+        let replaced = state.dependants.insert(id, waker);
+        drop(state);
+        drop(replaced);
+        true
+    }
+
+    /// Undoes [`depend`](Self::depend).
+    pub fn stop_depending(&self, id: u64) {
+        let waker = lock(&self.state).dependants.remove(&id);
+        drop(waker);
+    }
+
+    fn wake_dependants(
+        self: &Arc<Self>,
+        mut state: MutexGuard<'_, State<F>>,
+        may_spawn: &dyn Fn() -> bool,
+    ) {
+        let wakers = std::mem::take(&mut state.dependants);
+        drop(state);
+        if !wakers.is_empty() {
+            for waker in wakers.values() {
+                contain(|| waker.wake_by_ref());
+            }
+            // This may be the watcher, which drops no waker.
+            let value = Box::new(wakers);
+            self.release_unfenced(Load { pool: None, value }, may_spawn);
+        }
+    }
+
+    /// Whether there is a watcher. Threads are started under the lock, so that nobody relies on
+    /// one that then fails to start.
+    fn employ_watcher(
+        self: &Arc<Self>,
+        state: &mut State<F>,
+        may_spawn: &dyn Fn() -> bool,
+    ) -> bool {
+        let present = state.watcher != Worker::Absent
+            || (may_spawn() && self.spawn("cuda-pinned-watch", Self::watch));
+        if present {
+            state.watcher = Worker::Busy;
+        }
+        present
+    }
+
+    /// Whether there is a releaser.
+    fn employ_releaser(
+        self: &Arc<Self>,
+        state: &mut State<F>,
+        may_spawn: &dyn Fn() -> bool,
+    ) -> bool {
+        let start = || may_spawn() && self.spawn("cuda-pinned-free", Self::release);
+        match state.releaser {
+            Worker::Absent if !start() => return false,
+            Worker::Idle => self.to_release.notify_one(),
+            Worker::Absent | Worker::Busy => {}
+        }
+        state.releaser = Worker::Busy;
+        true
     }
 
     fn spawn(self: &Arc<Self>, name: &str, run: fn(&Arc<Self>)) -> bool {
@@ -272,7 +400,10 @@ impl<F: Fence> Completion<F> {
         }
         state.waiters.0 -= waiters.len();
         drop(guard);
-        let wakers: Vec<Waker> = waiters.iter().filter_map(|waiter| waiter.fire()).collect();
+        let wakers: Vec<Waker> = waiters
+            .iter()
+            .filter_map(|waiter| lock(waiter).fire())
+            .collect();
         for waker in &wakers {
             contain(|| waker.wake_by_ref());
         }
@@ -283,28 +414,26 @@ impl<F: Fence> Completion<F> {
 
     /// Has the releaser drop `value`. `fence` only speaks for the system, and need not be pending.
     pub fn release_soon(self: &Arc<Self>, fence: &F, value: Box<dyn Send>) {
-        self.release_unfenced(Load { pool: None, value }, || fence.may_spawn());
+        self.release_unfenced(Load { pool: None, value }, &|| fence.may_spawn());
     }
 
     /// Has the releaser drop `load`, which no work uses.
-    pub fn release_unfenced(self: &Arc<Self>, load: Load, may_spawn: impl Fn() -> bool) {
+    pub fn release_unfenced(self: &Arc<Self>, load: Load, may_spawn: &dyn Fn() -> bool) {
         let mut state = lock(&self.state);
         match load.pool {
             Some(_) => state.finished.push_front(load),
             None => state.finished.push_back(load),
         }
-        let start = || may_spawn() && self.spawn("cuda-pinned-free", Self::release);
-        match state.releaser {
-            Worker::Absent if !start() => return,
-            Worker::Idle => self.to_release.notify_one(),
-            Worker::Absent | Worker::Busy => {}
+        if !self.employ_releaser(&mut state, may_spawn) {
+            self.wake_dependants(state, may_spawn);
         }
-        state.releaser = Worker::Busy;
     }
 
     fn release(self: &Arc<Self>) {
+        let me = Some(thread::current().id());
         let mut state = lock(&self.state);
-        loop {
+        state.releaser_id = me;
+        while state.releaser_id == me {
             if state.finished.is_empty() {
                 state.releaser = Worker::Idle;
                 state = pause(&self.state, state, &self.to_release, LINGER);
@@ -329,20 +458,24 @@ impl<F: Fence> Completion<F> {
         let Some(Load { pool, value }) = state.finished.remove(index) else {
             return state;
         };
-        let me = (thread::current().id(), pool);
-        state.releasing.push(me);
+        let me = thread::current().id();
+        state.releasing.push(Releasing {
+            thread: me,
+            pool,
+            depends: false,
+        });
         drop(state);
         contain(|| drop(value));
         let mut state = lock(&self.state);
-        if let Some(at) = state.releasing.iter().position(|other| *other == me) {
-            state.releasing.swap_remove(at);
+        if let Some(at) = state.releasing.iter().rposition(|load| load.thread == me) {
+            state.releasing.remove(at);
         }
         self.released.notify_all();
         state
     }
 
     /// Drops on this thread what has finished: everything, or one pool's loads. Returns once such
-    /// loads that another thread has in hand are gone too.
+    /// loads that another thread has in hand are gone too, but for those that depend on others.
     pub fn reclaim(self: &Arc<Self>, pool: Option<PoolId>) {
         self.sweep();
         let wanted = |other: Option<PoolId>| pool.is_none() || other == pool;
@@ -357,10 +490,11 @@ impl<F: Fence> Completion<F> {
                 .iter()
                 .take_while(|load| pool.is_none() || load.pool.is_some());
             // A destructor that reclaims must not wait for itself, or for another that does.
-            let may_wait = state.releasing.iter().all(|&(thread, _)| thread != me);
+            let may_wait = state.releasing.iter().all(|load| load.thread != me);
+            let will_end = |load: &Releasing| wanted(load.pool) && !load.depends;
             if let Some(index) = candidates.position(|load| wanted(load.pool)) {
                 state = self.drop_load(state, index);
-            } else if may_wait && state.releasing.iter().any(|&(_, pool)| wanted(pool)) {
+            } else if may_wait && state.releasing.iter().any(will_end) {
                 state = unpoisoned(self.released.wait(state));
             } else {
                 break;

@@ -32,17 +32,6 @@ impl Backing for StreamOrdered {
     }
 }
 
-/// Dropped transfers may hold just the memory that an allocation lacks.
-fn with_reclaiming<R>(device: &Device, allocate: impl Fn() -> Result<R>) -> Result<R> {
-    allocate().or_else(|error| {
-        if error.kind() != ErrorKind::OutOfMemory {
-            return Err(error);
-        }
-        device.reclaim();
-        allocate()
-    })
-}
-
 /// # Safety
 /// The range is device memory that lives until the work has ended.
 unsafe fn zero(submission: &mut Submission<'_>, address: usize, bytes: usize) -> Result<()> {
@@ -62,7 +51,7 @@ impl<T: Copy> DeviceBuf<T> {
         if bytes == 0 {
             return Ok(Self::from_backing(device, (1, 0), len, None));
         }
-        let buffer = with_reclaiming(device, || Self::allocate(device, bytes, len))?;
+        let buffer = device.with_reclaiming(|| Self::allocate(device, bytes, len))?;
         // A stream of its own: the default stream would wait for other people's work.
         let stream = Stream::new(device)?;
         let mut submission = Submission::new(&stream);
@@ -94,7 +83,7 @@ impl<T: Copy> DeviceBuf<T> {
             let message = "the device cannot allocate in stream order; use `DeviceBuf::zeroed`";
             return Err(crate::Error::new(ErrorKind::Unsupported, message));
         }
-        let address = with_reclaiming(device, || {
+        let address = device.with_reclaiming(|| {
             // SAFETY: `stream` keeps its handle live.
             stream
                 .enter()?

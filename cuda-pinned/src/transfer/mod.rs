@@ -27,7 +27,7 @@ pub use lend::{Lend, Loan};
 pub use owned::{EventFuture, Opaque, Readable, Transfer, Upload};
 #[cfg(feature = "sim")]
 pub(crate) use parking::reclaim;
-pub(crate) use parking::reclaim_for_pool;
+pub(crate) use parking::{PoolWatch, reclaim_for_pool};
 pub use scope::Scope;
 pub(crate) use scratch::{Budget, Scratch};
 pub use stream::{Stream, WaitMode};

@@ -228,3 +228,93 @@ fn without_threads_a_pool_reclaims_its_own_memory_alone() {
         theirs.try_recv().unwrap();
     });
 }
+
+#[test]
+fn a_cancelled_wait_is_forgotten_and_costs_no_other_its_wake_up() {
+    model(|completion| {
+        let (stuck, quick) = (Point::first_of(0), Point::first_of(1));
+        let (waker, woken) = task(&quick);
+        let _waiter = completion.wake_at(&quick, waker);
+        let cancelled =
+            [&stuck, &quick].map(|fence| completion.wake_at(fence, Waker::noop().clone()).unwrap());
+        quick.pass();
+        // The stuck stream never passes, so the watcher ends only if its duty is gone.
+        cancelled
+            .into_iter()
+            .for_each(|waiter| completion.cancel(waiter));
+        woken.recv().unwrap();
+    });
+}
+
+/// Runs a closure when it is dropped.
+struct Call<F: Fn()>(F);
+
+impl<F: Fn()> Drop for Call<F> {
+    fn drop(&mut self) {
+        (self.0)();
+    }
+}
+
+struct Alarm(Sender<()>);
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        self.0.send(()).unwrap();
+    }
+}
+
+#[test]
+fn a_dependant_starts_the_releaser_that_failed_to() {
+    model(|completion| {
+        let fence = Point::first_of(0);
+        fence.pass();
+        let (probe, dropped) = Probe::new(&fence, true);
+        let (theirs, (alarm, woken)) = (Arc::clone(completion), channel());
+        let parker = thread::spawn(move || {
+            let (pool, value) = (None, Box::new(probe));
+            theirs.release_unfenced(Load { pool, value }, &|| false);
+        });
+        assert!(completion.depend(0, Arc::new(Alarm(alarm)).into(), &|| true));
+        parker.join().unwrap();
+        if woken.try_recv().is_ok() {
+            assert!(completion.depend(0, Waker::noop().clone(), &|| true));
+        }
+        dropped.recv().unwrap();
+    });
+}
+
+#[test]
+fn a_dependant_hears_that_the_watcher_failed_to_start() {
+    model(|completion| {
+        let fence = Point {
+            may_spawn: false,
+            ..Point::first_of(0)
+        };
+        let (alarm, woken) = channel();
+        assert!(completion.depend(0, Arc::new(Alarm(alarm)).into(), &|| false));
+        let dropped = park(completion, &fence, Some(PoolId(1)));
+        woken.try_recv().unwrap();
+        assert!(!completion.depend(0, Waker::noop().clone(), &|| false));
+        fence.pass();
+        completion.reclaim(None);
+        dropped.try_recv().unwrap();
+    });
+}
+
+#[test]
+fn a_destructor_that_depends_on_a_later_load_is_served() {
+    model(|completion| {
+        let fence = Point::first_of(0);
+        fence.pass();
+        let ((probe, dropped), (done, served)) = (Probe::new(&fence, true), channel());
+        let theirs = Arc::clone(completion);
+        let waits = Call(move || {
+            assert!(theirs.depend(0, Waker::noop().clone(), &|| true));
+            dropped.recv().unwrap();
+            done.send(()).unwrap();
+        });
+        completion.release_soon(&fence, Box::new(waits));
+        completion.release_soon(&fence, Box::new(probe));
+        served.recv().unwrap();
+    });
+}

@@ -186,8 +186,11 @@ impl<B: Send + 'static, A> Drop for Transfer<B, A> {
     fn drop(&mut self) {
         if let Some(mut buffer) = self.buffer.take() {
             let pool = (self.park)(&mut buffer, Token(()));
-            // Apart, so that a pool can take its block back without freeing device memory.
-            self.event.park(buffer, self.bytes, pool);
+            // An awaited event has no buffer to keep.
+            if size_of::<B>() > 0 || mem::needs_drop::<B>() {
+                // Apart, so that a pool can take its block back without freeing device memory.
+                self.event.park(buffer, self.bytes, pool);
+            }
             InFlight {
                 event: self.event.clone(),
                 kept: mem::take(&mut self.kept),

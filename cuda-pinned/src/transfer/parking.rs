@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 use std::mem;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
@@ -11,10 +12,17 @@ use super::submission::InFlight;
 use super::{Event, Outcome, Stream};
 use crate::device::{Device, Driver};
 use crate::memory::PoolId;
+use crate::os::backoff::LONGEST_SLEEP;
 use crate::sync::unpoisoned;
 
 fn completion(driver: &Driver) -> Arc<Completion<Event>> {
     driver.extensions.get()
+}
+
+/// For a caller that is about to hand over memory, which an allocation may then want back.
+fn completion_to_park(driver: &Driver) -> Arc<Completion<Event>> {
+    driver.extensions.set_reclaim(reclaim);
+    completion(driver)
 }
 
 impl Fence for Event {
@@ -70,13 +78,13 @@ impl Event {
             value: Some(value),
             bytes,
         });
-        completion(device.driver()).release_at(self, Load { pool, value });
+        completion_to_park(device.driver()).release_at(self, Load { pool, value });
     }
 
     /// Has another thread drop `value`, which no work uses.
     pub(super) fn drop_elsewhere(&self, value: impl Send + 'static) {
         if let Some(device) = self.device().filter(|device| !device.has_forked()) {
-            completion(device.driver()).release_soon(self, Box::new(value));
+            completion_to_park(device.driver()).release_soon(self, Box::new(value));
         }
     }
 }
@@ -123,7 +131,8 @@ impl Stream {
         match before {
             None => {
                 let value = Box::new(Relief(Arc::clone(self.latest())));
-                completion(self.device().driver()).release_at(&event, Load { pool: None, value });
+                completion_to_park(self.device().driver())
+                    .release_at(&event, Load { pool: None, value });
             }
             Some(before)
                 if before.event.has_passed() == Some(true) && !before.kept.holds_a_last_owner() => {
@@ -135,7 +144,7 @@ impl Stream {
 
 /// A task's wait for one event.
 #[derive(Default)]
-pub(super) struct Watch(Option<Arc<Waiter>>);
+pub(super) struct Watch(Option<Waiter>);
 
 impl Watch {
     /// Sees to it that `waker` is woken once `event`, which was just pending, no longer is.
@@ -157,10 +166,47 @@ impl Watch {
 
     /// Lets go of the task, which may be long gone by the time that the stream passes.
     pub fn disarm(&mut self, event: &Event) {
-        match self.0.take() {
-            Some(waiter) if event.device().is_some_and(Device::has_forked) => mem::forget(waiter),
-            Some(waiter) => _ = waiter.set_waker(None),
-            None => {}
+        match (self.0.take(), event.device()) {
+            (Some(waiter), Some(device)) if device.has_forked() => mem::forget(waiter),
+            (Some(waiter), Some(device)) => completion(device.driver()).cancel(waiter),
+            _ => {}
+        }
+    }
+}
+
+/// A request's wait for a pool's room, which parked memory may hold.
+pub(crate) struct PoolWatch {
+    device: Device,
+    pool: PoolId,
+    id: u64,
+}
+
+impl PoolWatch {
+    pub fn new(device: &Device, pool: PoolId) -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let (device, id) = (device.clone(), NEXT.fetch_add(1, Ordering::Relaxed));
+        Self { device, pool, id }
+    }
+
+    /// Sees to it that parked memory is dropped while the caller sleeps. Where no thread can do
+    /// that, it takes back the pool's finished blocks and wakes `waker`, so that the caller polls:
+    /// after a pause, if it `may_block`. The pool must not hold its lock.
+    pub fn arm(&self, waker: &Waker, may_block: bool) {
+        let completion = completion(self.device.driver());
+        if !completion.depend(self.id, waker.clone(), &|| may_spawn(&self.device)) {
+            if may_block {
+                std::thread::sleep(LONGEST_SLEEP);
+            }
+            completion.reclaim(Some(self.pool));
+            waker.wake_by_ref();
+        }
+    }
+}
+
+impl Drop for PoolWatch {
+    fn drop(&mut self) {
+        if !self.device.has_forked() {
+            completion(self.device.driver()).stop_depending(self.id);
         }
     }
 }
@@ -194,7 +240,8 @@ impl Device {
             return mem::forget(cargo);
         }
         let (pool, value) = (cargo.park(token), Box::new(cargo));
-        completion(self.driver()).release_unfenced(Load { pool, value }, || may_spawn(self));
+        completion_to_park(self.driver())
+            .release_unfenced(Load { pool, value }, &|| may_spawn(self));
     }
 
     /// Releases now, on this thread, the memory of dropped transfers whose stream has passed.
