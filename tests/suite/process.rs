@@ -22,6 +22,7 @@ cases![
     both(a_drop_in_an_exit_handler_is_silent).exits(Exit::silent),
     both(idle_threads_end_and_come_back).own_process(),
     both(sleeping_waits_leave_the_cpu_alone),
+    sim(a_variable_overrides_the_estimate_of_free_memory).own_process(),
 ];
 
 /// Runs `child` in a forked process, which must not panic. The parent's copy is never called.
@@ -175,5 +176,33 @@ fn sleeping_waits_leave_the_cpu_alone(rig: &Rig) -> Outcome {
         wait()?;
         assert!(cpu_time_of_this_thread() - before < KERNEL / 2);
     }
+    Ok(())
+}
+
+fn a_variable_overrides_the_estimate_of_free_memory(rig: &Rig) -> Outcome {
+    const NAME: &str = "CUDA_PINNED_AVAILABLE_MEMORY";
+    // SAFETY: the case has the process to itself, and no other thread reads the environment.
+    let set = |value| unsafe { std::env::set_var(NAME, value) };
+    let gpu = rig.device();
+    for (value, expected) in [
+        ("12M", ErrorKind::OutOfMemory),
+        ("lots", ErrorKind::InvalidArgument),
+    ] {
+        set(value);
+        let error = alloc::<u8>(gpu, 16 << 20).unwrap_err();
+        assert!(
+            error.kind() == expected && error.to_string().contains(NAME),
+            "{error}"
+        );
+    }
+    refused(register(gpu, values()), ErrorKind::InvalidArgument);
+    set("");
+    alloc::<u8>(gpu, 16 << 20)?;
+    set("100T");
+    let host = cuda_pinned::HostInfo::read();
+    assert_eq!(
+        (host.available_bytes, host.limited_by),
+        (Some(100 << 40), Some(NAME))
+    );
     Ok(())
 }

@@ -26,7 +26,8 @@ use crate::os::{self, Claim};
 /// # Errors
 /// [`CudaError::HostMemoryAlreadyRegistered`](crate::CudaError::HostMemoryAlreadyRegistered) if a
 /// byte of it is registered, and [`ErrorKind::OutOfMemory`](crate::ErrorKind::OutOfMemory) if its
-/// untouched pages would not fit. The owner comes back.
+/// untouched pages would not fit. A mapping also fails if its file cannot supply every page. The
+/// owner comes back.
 pub fn register<O: StableMemory>(device: &Device, owner: O) -> Result<Registered<O>, Failed<O>> {
     register_with(device, owner, RegisterFlags::default())
 }
@@ -56,8 +57,8 @@ pub fn register_with<O: StableMemory>(
 /// Registers a slice of the user's. `None` if it has no bytes.
 ///
 /// # Safety
-/// The slice stays mapped until the pin is released. Unless `shared`, it may be written, and
-/// nothing else uses it.
+/// The slice stays mapped until the pin is released. If `shared`, nothing writes it. Otherwise it
+/// may be written, and nothing else uses it.
 pub(super) unsafe fn pin_slice<T>(
     device: &Device,
     memory: NonNull<[T]>,
@@ -73,15 +74,20 @@ pub(super) unsafe fn pin_slice<T>(
         return Ok(None);
     }
     device.refuse_if_forked()?;
-    let _claim = Claim::for_mapped(address, bytes)?;
-    if flags.contains(RegisterFlags::READ_ONLY) && !shared {
-        // A read-only pin may take a copy-on-write frame. The CPU's next write would then go to
-        // a new one, which the GPU does not see.
-        // SAFETY: the caller has the slice exclusively.
-        unsafe { os::unshare(device.runtime(), address, bytes) };
-    }
-    // SAFETY: the caller keeps the slice mapped.
-    unsafe { Pin::register(device, (address, bytes), flags, shared) }.map(Some)
+    device.with_reclaiming(|| {
+        let _claim = Claim::for_mapped(address, bytes)?;
+        if shared {
+            // SAFETY: the slice is mapped, and nobody writes a shared one.
+            unsafe { os::prepare_to_read(device.runtime(), address, bytes) }?;
+        } else if flags.contains(RegisterFlags::READ_ONLY) {
+            // A read-only pin may take a copy-on-write frame. The CPU's next write would then go
+            // to a new one, which the GPU does not see.
+            // SAFETY: the caller has the slice exclusively.
+            unsafe { os::unshare(device.runtime(), address, bytes) }?;
+        }
+        // SAFETY: the caller keeps the slice mapped.
+        unsafe { Pin::register(device, (address, bytes), flags, shared) }.map(Some)
+    })
 }
 
 /// An owner whose memory is pinned in place, from [`register`]. It derefs to a slice.

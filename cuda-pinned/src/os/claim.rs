@@ -6,6 +6,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::{absent_bytes, available_memory};
 use crate::error::{Error, ErrorKind, Result};
 
+/// Replaces the estimate of free memory, which misses caches such as that of ZFS.
+const OVERRIDE: &str = "CUDA_PINNED_AVAILABLE_MEMORY";
+
 /// Bytes that threads have been granted and are still faulting in.
 static CLAIMED: AtomicUsize = AtomicUsize::new(0);
 
@@ -14,7 +17,7 @@ pub(crate) struct Claim(usize);
 
 impl Claim {
     pub fn new(bytes: usize) -> Result<Self> {
-        let Some(room) = available_memory() else {
+        let Some(room) = stated_room()?.or_else(available_memory) else {
             return Ok(Self(0));
         };
         // Page tables and the driver's own records grow with the range, and the process must
@@ -34,7 +37,8 @@ impl Claim {
                 let free = room.bytes.saturating_sub(others);
                 let message = format!(
                     "cannot make {bytes} bytes resident: {} leaves {free}; \
-                     free some memory or ask for less",
+                     free some memory or ask for less, or if more can be had, \
+                     set {OVERRIDE} to that size",
                     room.limit
                 );
                 Error::new(ErrorKind::OutOfMemory, message).with_bytes(bytes)
@@ -43,10 +47,14 @@ impl Claim {
 
     /// For a range that is mapped already, and may be resident in part.
     pub fn for_mapped(address: usize, bytes: usize) -> Result<Self> {
-        Self::new(bytes).or_else(|_| match absent_bytes(address, bytes) {
+        match Self::new(bytes) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {}
+            result => return result,
+        }
+        match absent_bytes(address, bytes) {
             0 => Ok(Self(0)),
             absent => Self::new(absent),
-        })
+        }
     }
 }
 
@@ -61,4 +69,46 @@ impl Drop for Claim {
 pub(crate) struct Room {
     pub bytes: usize,
     pub limit: &'static str,
+}
+
+/// The room that the user has stated, if any.
+pub(super) fn stated_room() -> Result<Option<Room>> {
+    let Some(value) = std::env::var_os(OVERRIDE).filter(|value| !value.is_empty()) else {
+        return Ok(None);
+    };
+    let bytes = value.to_str().and_then(parse_size).ok_or_else(|| {
+        let message = format!(
+            "{OVERRIDE} is {value:?}, which is no size; \
+             give a whole number of bytes, or of K, M, G or T, as in 64G"
+        );
+        Error::new(ErrorKind::InvalidArgument, message)
+    })?;
+    let limit = OVERRIDE;
+    Ok(Some(Room { bytes, limit }))
+}
+
+fn parse_size(text: &str) -> Option<usize> {
+    let (digits, unit) = [("K", 10), ("M", 20), ("G", 30), ("T", 40)]
+        .into_iter()
+        .find_map(|(suffix, bits)| Some((text.strip_suffix(suffix)?, 1u64 << bits)))
+        .unwrap_or((text, 1));
+    let bytes = digits.parse::<u64>().ok()?.checked_mul(unit)?;
+    bytes.try_into().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::parse_size;
+
+    #[test]
+    fn a_size_is_a_whole_number_with_one_binary_suffix() {
+        let sizes = ["0", "77", "3K", "5M", "64G", "2T"].map(parse_size);
+        assert_eq!(
+            sizes,
+            [0, 77, 3 << 10, 5 << 20, 64 << 30, 2 << 40].map(Some)
+        );
+        for bad in ["G", "-1", "1.5G", "1GG", "1 G", "lots", "99999999999T"] {
+            assert_eq!(parse_size(bad), None, "{bad}");
+        }
+    }
 }

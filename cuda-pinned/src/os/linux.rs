@@ -1,9 +1,10 @@
 //! What Linux says of pages, mappings and NUMA nodes.
 
-use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::{fs, io, ptr};
+
+use super::mappings::{self, Mapping};
 
 pub(crate) fn page_size() -> usize {
     // SAFETY: `sysconf` takes no pointer.
@@ -22,12 +23,13 @@ pub(super) fn check(status: impl Into<libc::c_long>) -> io::Result<()> {
     }
 }
 
-/// How much of a mapped range would take new frames when pinned. What cannot be told counts as
-/// resident, and is left for the driver to refuse.
+/// How much of a mapped range would take new frames of ordinary memory when pinned. What cannot be
+/// told counts as resident, and is left for the driver to refuse.
 pub(crate) fn absent_bytes(address: usize, bytes: usize) -> usize {
     const WINDOW: usize = 4096;
     let (page, end) = (page_size(), address + bytes);
-    let (pagemap, private) = (fs::File::open("/proc/self/pagemap").ok(), private_ranges());
+    let pagemap = fs::File::open("/proc/self/pagemap").ok();
+    let mappings = mappings::in_detail(address..end);
     let (mut resident, mut entries) = ([0u8; WINDOW], vec![0u64; WINDOW]);
     let mut absent = 0;
     for start in (address - address % page..end).step_by(WINDOW * page) {
@@ -43,33 +45,24 @@ pub(crate) fn absent_bytes(address: usize, bytes: usize) -> usize {
         let known = pagemap.as_ref().is_some_and(|file| read(file).is_ok());
         for (index, &entry) in entries.iter().enumerate() {
             let at = start + index * page;
-            let range = private.get(private.partition_point(|range| range.end <= at));
+            let mapping = mappings.get(mappings.partition_point(|mapping| mapping.range.end <= at));
+            let is = |quality: fn(&Mapping) -> bool| {
+                mapping.is_some_and(|mapping| mapping.range.contains(&at) && quality(mapping))
+            };
+            // hugetlb pages come from a reserve of their own, which free memory leaves out.
+            if is(|mapping| mapping.hugetlb) {
+                continue;
+            }
             // `mincore` also counts the zero page, and others that a pin would have to copy.
-            let borrowed =
-                known && range.is_some_and(|range| range.contains(&at)) && !is_own(entry);
+            let borrowed = known && is(|mapping| mapping.private) && !is_own(entry);
             absent += usize::from(resident[index] & 1 == 0 || borrowed);
         }
     }
     absent * page
 }
 
-/// The process's private, writable mappings, in order.
-fn private_ranges() -> Vec<Range<usize>> {
-    let maps = fs::read("/proc/self/maps").unwrap_or_default();
-    let range = |line: &str| {
-        let (range, rest) = line.split_once(' ')?;
-        let (start, end) = range.split_once('-')?;
-        let number = |hex| usize::from_str_radix(hex, 16).ok();
-        matches!(rest.as_bytes(), [_, b'w', _, b'p', ..]).then_some(number(start)?..number(end)?)
-    };
-    String::from_utf8_lossy(&maps)
-        .lines()
-        .filter_map(range)
-        .collect()
-}
-
 /// Whether an entry of `pagemap` is of an anonymous frame that no other process maps.
-fn is_own(entry: u64) -> bool {
+pub(super) fn is_own(entry: u64) -> bool {
     const PRESENT: u64 = 1 << 63;
     const FILE_OR_SHARED: u64 = 1 << 61;
     const EXCLUSIVE: u64 = 1 << 56;
@@ -139,6 +132,17 @@ mod tests {
         unsafe { pointer(start).cast::<u8>().read_volatile() };
         let can_tell = fs::File::open("/proc/self/pagemap").is_ok();
         assert_eq!(absent_bytes(start, page_size()) > 0, can_tell);
+    }
+
+    #[test]
+    fn nor_has_a_page_of_a_private_read_only_mapping_of_a_file() {
+        let (file, page) = (tempfile::tempfile().unwrap(), page_size());
+        file.write_all_at(&vec![1; 4 * page], 0).unwrap();
+        // SAFETY: the file has no name, so nothing else changes it.
+        let mapping = unsafe { memmap2::MmapOptions::new().map_copy_read_only(&file) }.unwrap();
+        let can_tell = fs::File::open("/proc/self/pagemap").is_ok();
+        let absent = absent_bytes(mapping.as_ptr().expose_provenance(), 4 * page);
+        assert_eq!(absent / page, if can_tell { 4 } else { 0 });
     }
 
     #[test]

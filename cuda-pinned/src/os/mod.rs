@@ -10,7 +10,11 @@ mod limits;
 #[cfg(target_os = "linux")]
 mod linux;
 #[cfg(target_os = "linux")]
+mod mappings;
+#[cfg(target_os = "linux")]
 mod pages;
+#[cfg(target_os = "linux")]
+mod populate;
 #[cfg(not(target_os = "linux"))]
 mod portable;
 
@@ -20,7 +24,7 @@ use std::ptr;
 
 pub(crate) use claim::{Claim, Room};
 #[cfg(target_os = "linux")]
-pub(crate) use {limits::*, linux::*, pages::*};
+pub(crate) use {limits::*, linux::*, pages::*, populate::*};
 
 #[cfg(not(target_os = "linux"))]
 pub(crate) use portable::*;
@@ -100,19 +104,6 @@ pub(crate) unsafe fn fault_in(
         for byte in one_byte_per_page(start, bytes) {
             // SAFETY: the byte lies in the caller's range.
             unsafe { byte.write_volatile(MaybeUninit::new(0)) };
-        }
-    });
-}
-
-/// Gives each page of a range a private frame, and keeps its contents.
-///
-/// # Safety
-/// As [`fault_in`].
-pub(crate) unsafe fn unshare(runtime: &dyn Runtime, address: usize, bytes: usize) {
-    for_each_huge_page(runtime, (address, bytes), None, |start, bytes| {
-        for byte in one_byte_per_page(start, bytes) {
-            // SAFETY: the byte lies in the caller's range, and may be padding, as its type says.
-            unsafe { byte.write_volatile(byte.read_volatile()) };
         }
     });
 }

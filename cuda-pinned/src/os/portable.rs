@@ -80,3 +80,23 @@ pub(crate) fn node_is_absent(_node: u32) -> bool {
 pub(crate) fn huge_pages_enabled() -> bool {
     false
 }
+
+/// # Safety
+/// The caller has the range to itself, and may write it.
+pub(crate) unsafe fn unshare(_: &dyn Runtime, address: usize, bytes: usize) -> Result<()> {
+    for byte in super::one_byte_per_page(address, bytes) {
+        // SAFETY: the byte lies in the caller's range, and may be padding, as its type says.
+        unsafe { byte.write_volatile(byte.read_volatile()) };
+    }
+    Ok(())
+}
+
+/// # Safety
+/// None is needed here; the signature is that of Linux.
+pub(crate) unsafe fn prepare_to_read(
+    _: &dyn Runtime,
+    _address: usize,
+    _bytes: usize,
+) -> Result<()> {
+    Ok(())
+}

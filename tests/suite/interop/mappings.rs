@@ -1,4 +1,7 @@
-//! memmap2. The mappings are small, since a driver has been seen to hang on a larger one of a file.
+//! memmap2. A pin of a mapping can hang or raise a signal, so each case has a process of its own.
+
+#[cfg(target_os = "linux")]
+mod linux;
 
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
@@ -9,6 +12,8 @@ use memmap2::{Mmap, MmapMut, MmapOptions};
 
 use crate::fixture::{PAGE, is_pinned, read};
 use crate::harness::Outcome;
+#[cfg(target_os = "linux")]
+use linux::*;
 
 cases![
     both(a_read_only_mapping_of_a_file_is_uploaded_in_place)
@@ -20,6 +25,16 @@ cases![
     both(an_anonymous_mapping_takes_a_download)
         .own_process()
         .seconds(20),
+    #[cfg(target_os = "linux")]
+    both(large_mappings_of_a_file_are_pinned_read_only).own_process(),
+    #[cfg(target_os = "linux")]
+    both(one_page_of_a_large_private_mapping_is_pinned_read_only).own_process(),
+    #[cfg(target_os = "linux")]
+    sim(huge_file_pages_that_cannot_be_split_are_refused).own_process(),
+    #[cfg(target_os = "linux")]
+    both(a_page_that_the_file_cannot_supply_is_an_error).own_process(),
+    #[cfg(target_os = "linux")]
+    sim(hugetlb_pages_are_not_charged_to_free_memory).own_process(),
 ];
 
 const SIZE: usize = 4 * PAGE;
