@@ -10,7 +10,8 @@ use cuda_pinned::{
 use cuda_pinned_rig::Rig;
 
 use crate::fixture::{
-    BYTES, Flag, LEN, OnDrop, block_on, foreign_view, kind, read, refused, setup, sim, values,
+    BYTES, Flag, LEN, OnDrop, Owner, block_on, foreign_view, kind, read, refused, setup, sim,
+    values,
 };
 use crate::harness::Outcome;
 
@@ -31,6 +32,7 @@ cases![
     both(a_failure_leaves_no_last_error),
     sim(no_context_is_made_on_another_device),
     both(owners_of_raw_handles_are_dropped_in_their_context),
+    both(a_registered_owner_is_dropped_in_its_context),
     sim(a_context_that_an_owners_destructor_binds_does_not_stay),
 ];
 
@@ -234,6 +236,13 @@ fn owners_of_raw_handles_are_dropped_in_their_context(rig: &Rig) -> Outcome {
     let other = rig.foreign_context()?;
     drop(wrapped);
     assert_eq!(rig.current_context()?, Some(other.handle()));
+    check()
+}
+
+fn a_registered_owner_is_dropped_in_its_context(rig: &Rig) -> Outcome {
+    let (owner, check) = witness(rig);
+    drop(cuda_pinned::register(rig.device(), Owner::new(owner))?);
+    assert_eq!(rig.current_context()?, None);
     check()
 }
 

@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use cuda_pinned::image::{Image, Layout, Limits, ReadMode, Sampling, Texture};
 use cuda_pinned::sim::{Failure, Sim};
-use cuda_pinned::{AllocFlags, AllocOptions, Device, ErrorKind, Stream};
+use cuda_pinned::{AllocFlags, AllocOptions, Device, ErrorKind, Stream, register, with_registered};
 use cuda_pinned_rig::Rig;
 use cuda_pinned_rig::textures::{Source, Warp};
 
+use crate::fixture::{kind, refused};
 use crate::harness::Outcome;
 
 cases![
@@ -17,6 +18,7 @@ cases![
     sim(a_linear_texture_that_is_too_long_is_refused),
     sim(another_device_needs_portable_memory_and_its_own_texture)
         .machine(|| Sim::builder().devices(2)),
+    both(a_texture_rests_on_its_own_pin_alone),
     both(a_dropped_loan_keeps_the_texture_for_its_kernel),
     sim(a_panicking_borrower_parks_the_texture),
     sim(a_forgotten_loan_leaks_the_texture_whole).leaks(),
@@ -198,5 +200,21 @@ fn memory_under_an_object_that_cannot_be_destroyed_is_leaked(rig: &Rig) -> Outco
         (gpu.leaked_bytes(), sim.report().pinned_bytes),
         (bytes, bytes)
     );
+    Ok(())
+}
+
+fn a_texture_rests_on_its_own_pin_alone(rig: &Rig) -> Outcome {
+    let (gpu, elsewhere) = (rig.device(), Sim::new().device(0)?);
+    let (layout, pixels) = (Rgba::aligned(gpu, 8, 8)?, Arc::<[u8]>::from([3; 8192]));
+    let image = Image::new_aligned(gpu, register(&elsewhere, pixels.clone())?, layout)?;
+    let own = Arc::new(register(gpu, pixels)?);
+    refused(Texture::new(gpu, image, sampling()), ErrorKind::NotPinned);
+    Texture::new(gpu, Image::new_aligned(gpu, own, layout)?, sampling())?;
+
+    let buffer = Arc::new(cuda_pinned::alloc::<u8>(&elsewhere, 8192)?);
+    let image = Image::new_aligned(gpu, buffer.clone(), layout)?;
+    let make = |_: &[u8]| kind(Texture::new(gpu, image, sampling()));
+    let made = with_registered(gpu, &buffer, Default::default(), make)?;
+    assert_eq!(made, ErrorKind::NotPinned);
     Ok(())
 }

@@ -148,6 +148,10 @@ impl<L: Planes, B: Storage> Image<L, B> {
         bytes_of(&self.storage)
     }
 
+    pub(super) fn storage(&self) -> &B {
+        &self.storage
+    }
+
     /// The storage and the layout.
     pub fn into_parts(self) -> (B, L) {
         (self.storage, self.layout)

@@ -8,6 +8,7 @@ use std::{fmt, mem};
 use bytemuck::Pod;
 
 use super::layout::Shape;
+use super::storage::bytes_of;
 use super::{
     Image, Layout, Limits, Planes, ReadMode, Sampling, Storage, StorageMut, Texel, TexturePlanes,
 };
@@ -112,15 +113,18 @@ fn check_size(limits: &Limits, shape: Shape, kind: Kind) -> Result<()> {
 }
 
 /// Where `device` sees the plane's first pixel.
-fn base(device: &Device, storage: &[u8], shape: Shape) -> Result<usize> {
+fn base(device: &Device, storage: &impl Storage, shape: Shape) -> Result<usize> {
     let (address, bytes) = (
-        storage.as_ptr().expose_provenance() + shape.offset,
+        bytes_of(storage).as_ptr().expose_provenance() + shape.offset,
         shape.span().len(),
     );
     let cuda = device.enter()?;
     let region = device.driver().registry.find(address);
     let pin = cuda.pin_at(address, region.as_deref())?;
-    let Some(pin) = pin.filter(|pin| pin.holds(address, bytes)) else {
+    // Storage of another machine, as of a simulator, may lie in a pin that can go at any time.
+    let is_own =
+        region.is_some_and(|region| !region.shared) || storage.is_registered_for(device, Token(()));
+    let Some(pin) = pin.filter(|pin| is_own && pin.holds(address, bytes)) else {
         let message = format!("the image is not pinned for {device:?}; make its memory portable");
         return Err(Error::new(ErrorKind::NotPinned, message).with_bytes(bytes));
     };
@@ -186,7 +190,7 @@ impl<L: TexturePlanes, B: Storage> Texture<L, B> {
             sampling.check(format)?;
             check_size(&Limits::of(&self.device), shape, kind)?;
             let request = TextureRequest {
-                address: base(&self.device, self.as_bytes(), shape)?,
+                address: base(&self.device, self.storage(), shape)?,
                 bytes: shape.span().len(),
                 pitched: (kind == Kind::Pitched).then_some([
                     shape.width,

@@ -42,7 +42,7 @@ pub fn register_with<O: StableMemory>(
     owner: O,
     flags: RegisterFlags,
 ) -> Result<Registered<O>, Failed<O>> {
-    let mut registered = Registered::without_pin(owner);
+    let mut registered = Registered::without_pin(device, owner);
     // SAFETY: by `StableMemory` the slice is valid and is shared only if it says so. It stays
     // mapped until the owner is taken out, which follows the release of the pin.
     match unsafe { pin_slice(device, registered.memory, flags, is_shared::<O>()) } {
@@ -93,11 +93,13 @@ pub(super) unsafe fn pin_slice<T>(
 /// An owner whose memory is pinned in place, from [`register`]. It derefs to a slice.
 ///
 /// The owner itself is out of reach until [`unregister`](Self::unregister), so it cannot grow or
-/// move. Dropping unregisters the memory and then drops the owner.
+/// move. Dropping unregisters the memory and then drops the owner, with the device's context
+/// current.
 pub struct Registered<O: StableMemory> {
     owner: NonNull<O>,
     memory: NonNull<[O::Item]>,
     pin: Option<Pin>,
+    device: Device,
     owns: PhantomData<O>,
 }
 
@@ -121,7 +123,7 @@ impl<O: StableMemory> Registered<O> {
     }
 
     /// Holds `owner` and registers nothing, which is all that memory pinned by others needs.
-    pub(crate) fn without_pin(owner: O) -> Self {
+    pub(crate) fn without_pin(device: &Device, owner: O) -> Self {
         // Behind a raw pointer, since moving a `Box` would invalidate pointers into its memory.
         let mut owner = NonNull::from(Box::leak(Box::new(owner)));
         // SAFETY: the box was just made, and nothing else points to it.
@@ -130,8 +132,14 @@ impl<O: StableMemory> Registered<O> {
             owner,
             memory,
             pin: None,
+            device: device.clone(),
             owns: PhantomData,
         }
+    }
+
+    /// Whether this holds a pin that the runtime of `device` made.
+    pub(crate) fn has_pin_for(&self, device: &Device) -> bool {
+        self.pin.is_some() && std::sync::Arc::ptr_eq(self.device.driver(), device.driver())
     }
 
     pub(crate) fn as_raw_slice(&self) -> *const [O::Item] {
@@ -154,8 +162,11 @@ impl<O: StableMemory> Registered<O> {
 
     fn into_owner(self) -> O {
         assert!(self.pin.is_none());
+        let this = ManuallyDrop::new(self);
+        // SAFETY: `this` is neither used nor dropped, so the device is moved out once.
+        drop(unsafe { std::ptr::read(&raw const this.device) });
         // SAFETY: the pointer came from a box, and `Drop` will not free it again.
-        *unsafe { Box::from_raw(ManuallyDrop::new(self).owner.as_ptr()) }
+        *unsafe { Box::from_raw(this.owner.as_ptr()) }
     }
 }
 
@@ -163,8 +174,11 @@ impl<O: StableMemory> Drop for Registered<O> {
     fn drop(&mut self) {
         match (self.unpin(), &self.pin) {
             (Err(error), Some(pin)) => pin.device().report(pin.bytes(), &error),
-            // SAFETY: the pointer came from a box, and its memory is not pinned.
-            _ => drop(unsafe { Box::from_raw(self.owner.as_ptr()) }),
+            _ => {
+                // SAFETY: the pointer came from a box, and its memory is not pinned.
+                let owner = unsafe { Box::from_raw(self.owner.as_ptr()) };
+                self.device.drop_owner(owner);
+            }
         }
     }
 }

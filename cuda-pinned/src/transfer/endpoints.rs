@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::Submission;
+use crate::device::Device;
 use crate::error::Result;
 use crate::memory::{
     AssumeValid, DeviceBuf, DeviceView, Exclusive, PinnedBuf, PoolId, Registered, StableMemory,
@@ -33,6 +34,12 @@ pub(crate) mod sealed {
     /// Elements that stay where they are, and unwritten, when the value is moved or shared.
     pub trait Host<T>: Cargo {
         fn host_slice(&self, _: Token) -> &[T];
+
+        /// Whether this owns a registration that `device` can know of. Others can pin shared
+        /// elements too, so the registry does not tell.
+        fn is_registered_for(&self, _: &Device, _: Token) -> bool {
+            false
+        }
     }
 
     /// As `Host`, and nothing else reaches the elements.
@@ -150,6 +157,10 @@ impl<O: StableMemory> Host<O::Item> for Registered<O> {
     fn host_slice(&self, _: Token) -> &[O::Item] {
         self
     }
+
+    fn is_registered_for(&self, device: &Device, _: Token) -> bool {
+        self.has_pin_for(device)
+    }
 }
 
 impl<O: StableMemory<Access = Exclusive>> HostMut<O::Item> for Registered<O> {
@@ -190,6 +201,10 @@ where
 {
     fn host_slice(&self, token: Token) -> &[T] {
         (**self).host_slice(token)
+    }
+
+    fn is_registered_for(&self, device: &Device, token: Token) -> bool {
+        (**self).is_registered_for(device, token)
     }
 }
 

@@ -14,6 +14,7 @@ use cuda_pinned_rig::Rig;
 use super::producer::{ABIS, CPU, CUDA_HOST, Offer};
 use crate::fixture::{BYTES, LEN, eventually, is_pinned, read, refused, setup, sim, values};
 use crate::harness::Outcome;
+use crate::neighbours::witness;
 
 cases![
     both(a_cpu_tensor_is_registered_until_it_is_deleted),
@@ -25,6 +26,7 @@ cases![
     both(a_second_import_does_not_lean_on_the_first),
     both(imports_work_in_scopes_the_stager_and_loans),
     both(a_dropped_transfer_deletes_once_the_stream_has_passed),
+    both(a_deleter_runs_in_the_devices_context),
     sim(a_failed_call_leaves_the_tensor_undeleted),
 ];
 
@@ -289,4 +291,20 @@ fn a_failed_call_leaves_the_tensor_undeleted(rig: &Rig) -> Outcome {
     drop(imported);
     assert_eq!(deleted.times(), 1);
     Ok(())
+}
+
+fn a_deleter_runs_in_the_devices_context(rig: &Rig) -> Outcome {
+    struct Watched<W>(HostAlloc, W);
+
+    impl<W> AsMut<[u32]> for Watched<W> {
+        fn as_mut(&mut self) -> &mut [u32] {
+            self.0.as_mut()
+        }
+    }
+
+    // Pinned already, so that the import has no registration of its own.
+    let (owner, check) = witness(rig);
+    let (tensor, _) = Offer::of(Watched(HostAlloc::new(rig.device())?, owner)).make(Abi::Versioned);
+    drop(import(rig, tensor)?);
+    check()
 }

@@ -87,7 +87,7 @@ unsafe fn take<T: Element, A: Access>(
     // SAFETY: `memory` is aligned and is what the tensor describes, which the caller vouches for.
     let held = unsafe { Held::new(tensor, memory) };
     let registered = match pinned {
-        true => Registered::without_pin(held),
+        true => Registered::without_pin(device, held),
         false => register(device, held).map_err(|failed| failed.map(Held::into_tensor))?,
     };
     Ok(Imported::new(registered, shape))
