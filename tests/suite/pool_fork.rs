@@ -16,6 +16,7 @@ cases![
     both(free_memory_is_not_copied_and_live_blocks_are).own_process(),
     both(a_block_that_is_taken_during_a_fork_is_copied).own_process(),
     both(forks_beside_busy_threads_lose_no_live_byte).own_process(),
+    sim(many_fragmented_pools_leave_a_child_room_to_map).own_process(),
     both(shared_memory_is_the_parents_and_a_child_leaves_it_alone).own_process(),
 ];
 
@@ -142,6 +143,27 @@ fn forks_beside_busy_threads_lose_no_live_byte(rig: &Rig) -> Outcome {
         let ended = forking.map(|thread| thread.join().is_ok());
         stop.store(true, Ordering::Relaxed);
         assert_eq!(ended, [true; 2]);
+    });
+    Ok(())
+}
+
+fn many_fragmented_pools_leave_a_child_room_to_map(rig: &Rig) -> Outcome {
+    const BLOCKS: usize = 16_400;
+    let (mut pools, mut live) = (Vec::new(), Vec::new());
+    for _ in 0..4 {
+        let pool = limited(rig, BLOCKS * PAGE)?;
+        pool.reserve(BLOCKS * PAGE)?;
+        let blocks = Vec::from_iter((0..BLOCKS).map(|_| filled(&pool, PAGE, 1)));
+        live.extend(blocks.into_iter().step_by(2));
+        pools.push(pool);
+    }
+    // The pools before it must not use up its turn.
+    let last = limited(rig, 4 * MIB)?;
+    let freed = middle(&filled(&last, 4 * MIB, 2));
+    fork(|| {
+        let mappings = std::fs::read_to_string("/proc/self/maps").unwrap();
+        assert!(mappings.lines().count() < 20_000);
+        assert!(peek(freed) == 0 && live.iter().all(|block| holds(block, 1)));
     });
     Ok(())
 }

@@ -17,7 +17,8 @@ use crate::os::backoff::Backoff;
 use crate::os::process::{Generation, around_forks};
 use crate::sync::unpoisoned;
 
-/// Each marked range adds up to two mappings, of the 65,530 that Linux allows by default.
+/// For all pools together. Each marked range adds up to two mappings, of the 65,530 that Linux
+/// allows by default, and the child keeps them.
 const MOST_RANGES: usize = 8192;
 
 /// A `fork` from a signal handler may find a lock held by its own thread. After this long it goes
@@ -75,13 +76,14 @@ pub(super) fn patiently<G>(try_lock: impl Fn() -> TryLockResult<G>) -> Option<G>
 }
 
 impl Pools {
-    fn each(&self, visit: impl Fn(&mut State)) {
+    /// `visit` also hears how many pools are still to be visited, that one included.
+    fn each(&self, mut visit: impl FnMut(&mut State, usize)) {
         let Some(states) = patiently(|| self.states.try_lock()) else {
             return;
         };
-        for state in states.iter() {
+        for (index, state) in states.iter().enumerate() {
             if let Some(mut state) = patiently(|| state.0.try_lock()) {
-                visit(&mut state);
+                visit(&mut state, states.len() - index);
             }
         }
     }
@@ -90,7 +92,8 @@ impl Pools {
 extern "C" fn before_fork() {
     if let Some(pools) = pools() {
         pools.forks_under_way.fetch_add(1, Ordering::Relaxed);
-        pools.each(State::mark_free_ranges);
+        let mut left = MOST_RANGES;
+        pools.each(|state, sharers| left -= state.mark_free_ranges(left / sharers));
     }
 }
 
@@ -99,7 +102,7 @@ extern "C" fn after_fork() {
         // The first pool may have been made since `before_fork` looked.
         let forks = &pools.forks_under_way;
         _ = forks.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |n| n.checked_sub(1));
-        pools.each(|state| {
+        pools.each(|state, _| {
             if forks.load(Ordering::Relaxed) == 0 {
                 let slabs = state.arena.memories().filter_map(Allocation::pages);
                 slabs.for_each(|pages| pages.copy_all_in_forks());
@@ -109,18 +112,22 @@ extern "C" fn after_fork() {
 }
 
 impl State {
-    fn mark_free_ranges(&mut self) {
+    /// Marks the longest ones, `most` at most, and returns how many.
+    fn mark_free_ranges(&mut self, most: usize) -> usize {
         // A block that stayed in a cache could be handed out without the pool's lock. Nobody is
         // owed these: while requests wait, every cache is empty.
         for cache in &self.caches {
             cache.try_drain_into(&mut self.arena);
         }
-        for (slab, range) in self.arena.longest_free(MOST_RANGES) {
+        let ranges = self.arena.longest_free(most);
+        let count = ranges.len();
+        for (slab, range) in ranges {
             if let Some(pages) = self.arena.memory(slab).pages() {
                 // SAFETY: the range is free, and every block that leaves the arena is unmarked.
                 unsafe { pages.skip_in_forks(range.start as usize..range.end as usize) };
             }
         }
+        count
     }
 
     /// It makes a system call only while a `fork` is under way.
