@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::OnceLock;
 
 use super::linux::{check, is_own, page_size, pointer};
-use super::{for_each_huge_page, mappings};
+use super::{for_each_huge_page, huge_page_size, mappings};
 use crate::error::{Error, ErrorKind, Result};
 use crate::runtime::Runtime;
 
@@ -58,7 +58,7 @@ pub(crate) unsafe fn prepare_to_read(
         if !mapping.private {
             continue;
         }
-        let span = table_span();
+        let span = huge_page_size();
         let whole = mapping.range.start.next_multiple_of(span)..mapping.range.end / span * span;
         let at_risk = Vec::from_iter(one_per_table(&part).filter(|at| whole.contains(at)));
         // SAFETY: the addresses lie in the caller's range, in a private mapping.
@@ -76,14 +76,9 @@ pub(crate) unsafe fn prepare_to_read(
     Ok(())
 }
 
-/// The addresses that one page table maps, or one huge page in its place.
-fn table_span() -> usize {
-    page_size() * (page_size() / size_of::<u64>())
-}
-
-/// The range's first address under each page table.
+/// The range's first address under each page table, or under the huge page that takes its place.
 fn one_per_table(range: &Range<usize>) -> impl Iterator<Item = usize> {
-    let (start, span) = (range.start, table_span());
+    let (start, span) = (range.start, huge_page_size());
     (start - start % span..range.end)
         .step_by(span)
         .map(move |at| at.max(start))
