@@ -31,8 +31,16 @@ mod rig;
 mod ring;
 mod scopes;
 mod staging;
+#[cfg(target_os = "linux")]
+mod staging_checkpoints;
 mod staging_files;
+mod staging_fill;
 mod staging_jobs;
+#[cfg(target_os = "linux")]
+mod staging_linux;
+mod staging_rows;
+mod staging_sharing;
+mod staging_small;
 mod surface;
 mod sweep;
 mod texture_lifetimes;
@@ -79,8 +87,16 @@ fn main() -> std::process::ExitCode {
         rig::cases,
         ring::cases,
         staging::cases,
+        #[cfg(target_os = "linux")]
+        staging_checkpoints::cases,
         staging_files::cases,
+        staging_fill::cases,
         staging_jobs::cases,
+        #[cfg(target_os = "linux")]
+        staging_linux::cases,
+        staging_rows::cases,
+        staging_sharing::cases,
+        staging_small::cases,
         surface::cases,
         sweep::cases,
         texture_lifetimes::cases,

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock, mpsc};
 use std::{ptr, thread};
 
-use cuda_pinned::{AllocOptions, DeviceBuf, ErrorKind, PinnedBuf, Pool, Stream};
+use cuda_pinned::{AllocOptions, DeviceBuf, ErrorKind, PinnedBuf, Pool, Ring, Stream};
 use cuda_pinned_rig::Rig;
 
 use crate::harness::Outcome;
@@ -18,6 +18,7 @@ cases![
     both(forks_beside_busy_threads_lose_no_live_byte).own_process(),
     sim(many_fragmented_pools_leave_a_child_room_to_map).own_process(),
     both(shared_memory_is_the_parents_and_a_child_leaves_it_alone).own_process(),
+    both(a_ring_is_copied_unless_it_is_shared).own_process(),
 ];
 
 const MIB: usize = 1 << 20;
@@ -187,6 +188,20 @@ fn shared_memory_is_the_parents_and_a_child_leaves_it_alone(rig: &Rig) -> Outcom
         stream.upload(buffer, &dev)?.wait()?;
         let back = stream.download(&dev, options.alloc::<u8>(gpu, dev.len())?)?;
         assert!(holds(&back.wait()?, 8));
+    }
+    Ok(())
+}
+
+fn a_ring_is_copied_unless_it_is_shared(rig: &Rig) -> Outcome {
+    for shared in [false, true] {
+        let options = AllocOptions::new().shared_across_fork(shared);
+        let mut slot = Ring::<u8>::with_options(rig.device(), 2, PAGE, &options)?.acquire()?;
+        slot.fill(1);
+        fork(|| {
+            assert!(holds(&slot, 1));
+            slot.fill(2);
+        });
+        assert!(holds(&slot, if shared { 2 } else { 1 }));
     }
     Ok(())
 }

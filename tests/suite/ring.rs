@@ -16,6 +16,7 @@ cases![
     both(a_refused_slot_comes_back_with_its_contents),
     both(slots_in_flight_outlive_the_ring),
     both(a_ring_of_nothing_or_of_too_much_is_refused),
+    sim(a_long_ring_asks_about_few_events),
     sim(a_slot_of_unknown_fate_is_never_handed_out_again).leaks(),
 ];
 
@@ -126,5 +127,33 @@ fn a_slot_of_unknown_fate_is_never_handed_out_again(rig: &Rig) -> Outcome {
     assert_eq!(ring.acquire().unwrap_err().call(), Some("cudaEventQuery"));
     drop(ring);
     assert!(gpu.leaked_bytes() >= 4096 && sim.report().pinned_bytes == 4096);
+    Ok(())
+}
+
+fn a_long_ring_asks_about_few_events(rig: &Rig) -> Outcome {
+    const SLOTS: usize = 2000;
+    let (gpu, sim) = (rig.device(), rig.as_sim().ok_or("not a simulator")?);
+    let (stream, dev) = (Stream::new(gpu)?, DeviceBuf::zeroed(gpu, 8)?);
+    let (ring, hold) = (Ring::<u8>::new(gpu, SLOTS, 8)?, sim.hold(&stream)?);
+    for _ in 0..SLOTS {
+        ring.acquire()?.upload(&stream, &dev)?;
+    }
+    // The library's own thread polls too, so the least of a few tries counts.
+    let fewest_calls = |expected: bool| {
+        let calls = |_| {
+            let before = sim.calls("cudaEventQuery");
+            let slot = ring.acquire_timeout(Duration::ZERO);
+            assert_eq!(slot.is_ok(), expected);
+            (sim.calls("cudaEventQuery") - before, slot)
+        };
+        Vec::from_iter((0..5).map(calls))
+            .iter()
+            .map(|(calls, _)| *calls)
+            .min()
+    };
+    assert!(fewest_calls(false) <= Some(2));
+    hold.release();
+    sim.settle();
+    assert!(fewest_calls(true) <= Some(2));
     Ok(())
 }

@@ -2,8 +2,8 @@
 
 use cuda_pinned::sim::{Failure, Sim};
 use cuda_pinned::{
-    CudaError, DeviceBuf, ErrorKind, PinnedBuf, RegisterFlags, Stager, Stream, register,
-    register_with, with_registered, with_registered_mut,
+    CudaError, DeviceBuf, ErrorKind, PinnedBuf, RegisterFlags, Stager, StagerBuilder, Stream,
+    register, register_with, with_registered, with_registered_mut,
 };
 use cuda_pinned_rig::{Rig, data};
 
@@ -23,15 +23,11 @@ cases![
     both(bad_input_is_refused_before_anything_is_enqueued),
     both(memory_in_flight_outlives_the_stager_and_the_device_buffer),
     both(a_fault_ends_a_job_with_an_error).own_process(),
-    sim(each_size_takes_its_own_way),
     sim(jobs_of_unknown_fate_leave_slots_for_later_ones).leaks(),
-    sim(a_run_of_small_uploads_frees_each_destination_once_it_has_passed),
     both(a_large_job_on_many_threads_makes_the_round_trip),
-    sim(a_small_source_is_free_again_even_if_the_driver_reads_late)
-        .machine(|| Sim::builder().pageable_access(true)),
-    sim(small_uploads_behind_a_busy_stream_keep_a_bounded_copy)
-        .machine(|| Sim::builder().batch_copy(false)),
-    both(a_small_source_is_free_again_behind_a_busy_stream),
+    sim(no_download_of_ordinary_memory_aborts)
+        .leaks()
+        .own_process(),
     sim(pinned_memory_stays_within_the_limit),
     sim(one_stager_serves_two_devices).machine(|| Sim::builder().devices(2)),
     sim(a_job_finishes_without_worker_threads).own_process(),
@@ -44,6 +40,18 @@ pub const MIB: usize = 1 << 20;
 pub fn small(rig: &Rig) -> cuda_pinned::Result<(Stager, Stream)> {
     let builder = Stager::builder(rig.device()).pinned_bytes(MIB).threads(4);
     Ok((builder.build()?, Stream::new(rig.device())?))
+}
+
+pub fn tuned(builder: StagerBuilder, values: &[(&str, usize)]) -> cuda_pinned::Result<Stager> {
+    let tune = |builder: StagerBuilder, &(name, value)| builder.tune(name, value).expect(name);
+    values.iter().fold(builder, tune).build()
+}
+
+/// Fills device memory by another way than the stager's.
+pub fn on_device(stream: &Stream, bytes: &[u8]) -> cuda_pinned::Result<DeviceBuf<u8>> {
+    let dev = DeviceBuf::zeroed(stream.device(), bytes.len())?;
+    stream.scope(|s| s.upload(bytes, &dev))?;
+    Ok(dev)
 }
 
 /// Reads device memory by another way than the stager's.
@@ -358,45 +366,20 @@ fn a_fault_ends_a_job_with_an_error(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn a_run_of_small_uploads_frees_each_destination_once_it_has_passed(rig: &Rig) -> Outcome {
-    let ((stager, stream), sim) = (small(rig)?, rig.as_sim().unwrap());
-    let upload = |len| {
-        stager.upload(
-            &stream,
-            &vec![1u8; len],
-            &DeviceBuf::zeroed(rig.device(), len)?,
-        )
-    };
-    for passed in 0..4 {
-        for _ in 0..passed {
-            upload(1000)?;
-            stream.synchronize()?;
-        }
-        let hold = rig.hold(&stream)?;
-        upload(256)?;
-        upload(512)?;
-        assert_eq!(sim.report().device_bytes, 768);
-        hold.release();
-        stream.synchronize()?;
-        assert_eq!(sim.report().device_bytes, 0);
+fn a_large_job_on_many_threads_makes_the_round_trip(rig: &Rig) -> Outcome {
+    // The thresholds are lowered, so that a modest job takes every kind of copy.
+    for (bits, demoting) in [(512, 1), (256, 1), (256, usize::MAX), (0, 1)] {
+        let values = [
+            ("vector_bits", bits),
+            ("demoting_workers", demoting),
+            ("long_job", MIB),
+            ("burst", 2 * MIB),
+            ("window", 2 * MIB),
+        ];
+        let stager = tuned(Stager::builder(rig.device()).threads(12), &values)?;
+        round_trip(&stager, &Stream::new(rig.device())?, 6 * MIB + 3, 16)?;
     }
     Ok(())
-}
-
-fn a_large_job_on_many_threads_makes_the_round_trip(rig: &Rig) -> Outcome {
-    // The thresholds are lowered, so that one modest job changes its kind of stores on the way.
-    let tuned = [
-        ("large_upload", 4 * MIB),
-        ("streaming_tail", MIB),
-        ("lagging_chunks", 1),
-    ];
-    let builder = Stager::builder(rig.device()).threads(12);
-    let builder = tuned
-        .into_iter()
-        .try_fold(builder, |builder, (name, value)| builder.tune(name, value));
-    let (stager, stream) = (builder.unwrap().build()?, Stream::new(rig.device())?);
-    round_trip(&stager, &stream, 6 * MIB + 3, 16)?;
-    round_trip(&stager, &stream, 3 * MIB + 3, 17)
 }
 
 fn jobs_of_unknown_fate_leave_slots_for_later_ones(rig: &Rig) -> Outcome {
@@ -417,100 +400,6 @@ fn jobs_of_unknown_fate_leave_slots_for_later_ones(rig: &Rig) -> Outcome {
     }
     stager.uploads(&stream).reader(&source[..], &dev).run()?;
     Ok(data::check(&read_back(&stream, &dev)?, 18)?)
-}
-
-fn each_size_takes_its_own_way(rig: &Rig) -> Outcome {
-    let ((stager, stream), sim) = (small(rig)?, rig.as_sim().unwrap());
-    let (ordinary, pinned) = (
-        vec![1u8; 4 * MIB],
-        cuda_pinned::alloc::<u8>(rig.device(), 4 * MIB)?,
-    );
-    let dev = DeviceBuf::zeroed(rig.device(), 4 * MIB)?;
-    let copies = |source: &[u8]| {
-        let before = sim.calls("cudaMemcpyAsync");
-        stager
-            .upload(&stream, source, dev.slice(..source.len()).unwrap())
-            .unwrap();
-        sim.calls("cudaMemcpyAsync") - before
-    };
-    assert_eq!(
-        [
-            copies(&[]),
-            copies(&ordinary[..64]),
-            copies(&ordinary[..128 * KIB]),
-            copies(&pinned),
-            copies(&ordinary)
-        ],
-        [0, 1, 1, 1, 32]
-    );
-    assert_eq!(sim.calls("cuMemcpyBatchAsync"), 0);
-    assert_eq!(copies(&ordinary[..4 * KIB]), 0);
-    assert_eq!(sim.calls("cuMemcpyBatchAsync"), 1);
-    Ok(stream.synchronize()?)
-}
-
-fn a_small_source_is_free_again_even_if_the_driver_reads_late(rig: &Rig) -> Outcome {
-    let (stager, stream) = small(rig)?;
-    for len in [64, 24 * KIB, 100 * KIB] {
-        let (mut source, dev) = (vec![1u8; len], DeviceBuf::zeroed(rig.device(), len)?);
-        let hold = rig.hold(&stream)?;
-        stager.upload(&stream, &source, &dev)?;
-        source.fill(2);
-        stager.upload(&stream, &source[..len / 2], dev.slice(..len / 2)?)?;
-        source.fill(3);
-        assert!(!hold.timed_out());
-        hold.release();
-        let expected = [vec![2; len / 2], vec![1; len / 2]].concat();
-        data::compare(&read_back(&stream, &dev)?, &expected)?;
-    }
-    Ok(())
-}
-
-fn a_small_source_is_free_again_behind_a_busy_stream(rig: &Rig) -> Outcome {
-    let (stager, stream) = small(rig)?;
-    for (len, pinned) in [64, 4 * KIB, 24 * KIB]
-        .into_iter()
-        .flat_map(|len| [(len, false), (len, true)])
-    {
-        let dev = DeviceBuf::<u8>::zeroed(rig.device(), len)?;
-        let mut ordinary = data::random::<u8>(len, 21);
-        let mut buffer = PinnedBuf::from_slice(rig.device(), &ordinary)?;
-        let source = if pinned {
-            &mut buffer[..]
-        } else {
-            &mut ordinary[..]
-        };
-        let before = cuda_pinned::alloc(rig.device(), len)?;
-        let hold = rig.hold_at_most(&stream, std::time::Duration::from_millis(200))?;
-        let before = stream.download(&dev, before)?;
-        stager.upload(&stream, source, &dev)?;
-        source.fill(0);
-        hold.release();
-        data::compare(&before.wait()?, &vec![0; len])?;
-        data::check(&read_back(&stream, &dev)?, 21)?;
-    }
-    Ok(())
-}
-
-fn small_uploads_behind_a_busy_stream_keep_a_bounded_copy(rig: &Rig) -> Outcome {
-    let (stager, stream) = small(rig)?;
-    for len in [20 * KIB, 40 * KIB] {
-        let (source, dev) = (
-            data::random::<u8>(len, 20),
-            DeviceBuf::zeroed(rig.device(), len)?,
-        );
-        let hold = rig.hold_at_most(&stream, std::time::Duration::from_secs(2))?;
-        let mut unwaited = 0;
-        while !hold.timed_out() && unwaited < 64 * MIB {
-            stager.upload(&stream, &source, &dev)?;
-            unwaited += len;
-        }
-        // Far more than the ring's eight slots take, and not without end.
-        assert!((4 * MIB..10 * MIB).contains(&unwaited), "{unwaited}");
-        data::check(&read_back(&stream, &dev)?, 20)?;
-        rig.device().reclaim();
-    }
-    Ok(())
 }
 
 fn pinned_memory_stays_within_the_limit(rig: &Rig) -> Outcome {
@@ -543,5 +432,32 @@ fn a_job_finishes_without_worker_threads(rig: &Rig) -> Outcome {
     let (stager, stream) = small(rig)?;
     round_trip(&stager, &stream, 5 * MIB, 15)?;
     assert!(refusal.fired());
+    Ok(())
+}
+
+fn no_download_of_ordinary_memory_aborts(rig: &Rig) -> Outcome {
+    let sim = rig.as_sim().unwrap();
+    for len in [1, 4 * KIB, 24 * KIB, 64 * KIB, 128 * KIB + 1, MIB] {
+        let (mut failures, source) = (0, data::random::<u8>(len, 22));
+        // The second ring is too small for most of these, which then go through ordinary memory.
+        for (pinned, nth) in [MIB, 16 * KIB]
+            .into_iter()
+            .flat_map(|pinned| (1..16).map(move |nth| (pinned, nth)))
+        {
+            let (stager, stream) = (
+                Stager::builder(rig.device()).pinned_bytes(pinned).build()?,
+                Stream::new(rig.device())?,
+            );
+            let (dev, mut back) = (on_device(&stream, &source)?, vec![0; len]);
+            sim.inject(Failure::any().nth(nth).for_good());
+            let ran = stager.download(&stream, &dev, &mut back);
+            sim.clear_failures();
+            let on_return = back.clone();
+            sim.settle();
+            data::compare(&back, if ran.is_ok() { &source } else { &on_return })?;
+            failures += usize::from(ran.is_err());
+        }
+        assert!(failures > 0);
+    }
     Ok(())
 }

@@ -14,6 +14,7 @@ use crate::harness::Outcome;
 
 cases![
     both(the_main_calls_work_together),
+    both(a_loader_takes_shards_and_converts),
     sim(a_failure_converts_to_other_errors_in_generic_code),
     sim(registered_memory_iterates_like_a_slice),
     sim(a_slot_that_is_too_short_is_named_and_comes_back),
@@ -69,6 +70,42 @@ fn the_main_calls_work_together(rig: &Rig) -> Outcome {
         let error: cuda_pinned::Error = raw::unregister(&gpu, ptr).unwrap_err();
         assert_eq!(error.cuda(), Some(CudaError::HostMemoryNotRegistered));
     }
+    Ok(())
+}
+
+fn a_loader_takes_shards_and_converts(rig: &Rig) -> Outcome {
+    fn convert(from: &[f32], out: &mut [u16]) {
+        for (out, value) in out.iter_mut().zip(from) {
+            *out = (value.to_bits() >> 16) as u16;
+        }
+    }
+    let (gpu, offset) = (rig.device(), 3);
+    let (stager, stream) = (Stager::new(gpu)?, Stream::new(gpu)?);
+    let matrix = Vec::from_iter((0..8192 * 16).map(|i| i as f32));
+    let file = crate::staging_files::file_of(&[b"abc", bytemuck::cast_slice(&matrix)].concat())?;
+    let (a, b) = (
+        DeviceBuf::zeroed(gpu, 1024 * 16)?,
+        DeviceBuf::zeroed(gpu, 1024 * 16)?,
+    );
+    let c = DeviceBuf::zeroed(gpu, matrix.len())?;
+
+    let columns = Layout::<f32>::packed(8192, 16)?.crop(1024..2048, ..)?;
+    stager
+        .uploads(&stream)
+        .slice_2d(&matrix, columns, &a)
+        .file_2d(&file, offset, columns, &b)
+        .fill(&c, |first: usize, out: &mut [u16]| {
+            convert(&matrix[first..], out)
+        })
+        .run()?;
+
+    let shard = Vec::from_iter(matrix.chunks(8192).map(|row| &row[1024..2048])).concat();
+    assert!(
+        stager.download_vec(&stream, &a)? == shard && stager.download_vec(&stream, &b)? == shard
+    );
+    let mut converted = vec![0; matrix.len()];
+    convert(&matrix, &mut converted);
+    assert!(stager.download_vec(&stream, &c)? == converted);
     Ok(())
 }
 

@@ -28,6 +28,7 @@
 mod calls;
 mod check;
 mod kernel;
+mod launch;
 mod method;
 mod pieces;
 mod plan;
@@ -35,6 +36,8 @@ mod run;
 mod table;
 
 pub use kernel::load_kernel;
+pub(crate) use launch::launch_kernel;
 pub use method::Method;
 pub use pieces::Pieces;
 pub use plan::{Piece, Plan};
+pub(crate) use table::Located;

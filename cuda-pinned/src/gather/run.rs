@@ -11,7 +11,6 @@ use super::table::{Located, for_each_launch};
 use crate::error::Result;
 use crate::memory::Pinned;
 use crate::runtime::Direction;
-use crate::runtime::gather::Reads;
 use crate::transfer::Submission;
 use crate::transfer::sealed::{Bind, Token};
 
@@ -168,7 +167,7 @@ impl Job<'_> {
                 // SAFETY: each piece lies in bound device memory and in one of `hosts`, for which
                 // the caller vouches. No two write the same byte, and none reads what one writes.
                 submission.enqueue("cuMemcpyBatchAsync", total, |rt, stream| unsafe {
-                    rt.copy_batch(to, from, &mut bytes, Reads::InStreamOrder, stream)
+                    rt.copy_batch(to, from, &mut bytes, stream)
                 })
             }
             _ => {

@@ -15,7 +15,7 @@ const _: () = assert!(LARGE_TABLE * (MAX_ENTRY / TILE + 1) < 1 << 31);
 
 /// A piece by its addresses. It is not empty.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Located {
+pub(crate) struct Located {
     pub host: usize,
     pub device: usize,
     pub bytes: usize,

@@ -237,6 +237,10 @@ impl<P: Pod> Layout<P> {
     pub fn end(&self) -> usize {
         self.shape.span().end
     }
+
+    pub(crate) fn require_within(&self, what: &str, bytes: usize) -> Result<()> {
+        self.shape.require_within(what, bytes)
+    }
 }
 
 impl<P> Clone for Layout<P> {

@@ -1,3 +1,4 @@
+use std::alloc::Layout;
 use std::mem::MaybeUninit;
 
 use bytemuck::Zeroable;
@@ -176,15 +177,19 @@ impl AllocOptions {
         device.properties().can_register && !self.driver_allocated && !write_combined
     }
 
+    pub(crate) fn aligned(&self, layout: Layout) -> Result<Layout> {
+        layout.align_to(self.align).map_err(|_| {
+            let message = format!("cannot align to {}: use a smaller power of two", self.align);
+            Error::new(ErrorKind::InvalidArgument, message)
+        })
+    }
+
     fn zero_bytes<T: Copy>(
         &self,
         device: &Device,
         len: usize,
     ) -> Result<PinnedBuf<MaybeUninit<T>>> {
-        let layout = layout_of::<T>(len)?.align_to(self.align).map_err(|_| {
-            let message = format!("cannot align to {}: use a smaller power of two", self.align);
-            Error::new(ErrorKind::InvalidArgument, message)
-        })?;
+        let layout = self.aligned(layout_of::<T>(len)?)?;
         if layout.size() == 0 {
             return Ok(PinnedBuf::without_memory(len));
         }

@@ -36,12 +36,21 @@ impl Backoff {
     }
 
     /// Waits a moment without sleeping. It yields, since the awaited thread may want this CPU.
-    pub fn spin(&mut self) {
+    fn spin(&mut self) {
         self.spins = self.spins.wrapping_add(1);
         if self.spins.is_multiple_of(32) {
             std::thread::yield_now();
         } else {
             std::hint::spin_loop();
+        }
+    }
+
+    /// As [`wait`](Self::wait), without yielding. On a busy machine a yield costs a whole time
+    /// slice, which is longer than most copies.
+    pub fn wait_in_place(&mut self) {
+        match self.next_sleep() {
+            Duration::ZERO => std::hint::spin_loop(),
+            sleep => std::thread::sleep(sleep),
         }
     }
 

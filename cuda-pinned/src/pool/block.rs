@@ -179,6 +179,11 @@ impl<T: Copy + 'static> Unfilled<T> {
         })
     }
 
+    /// For a pool whose blocks nobody ever reads as values, and which so need no scrubbing.
+    pub(crate) fn unscrubbed(self) -> PinnedBuf<MaybeUninit<T>> {
+        self.into_buffer(true)
+    }
+
     pub(super) fn copied(self, device: &Device, values: &[T]) -> PinnedBuf<T> {
         self.into_buffer(is_primitive::<T>())
             .init_from_slice(device, values)

@@ -189,6 +189,11 @@ impl Pool {
         &self.0.0.device
     }
 
+    /// Takes back the blocks of dropped transfers that have ended.
+    pub(crate) fn reclaim(&self) {
+        self.0.0.reclaim();
+    }
+
     fn shared(&self) -> Result<&Arc<Shared>> {
         self.device().refuse_if_forked().map(|()| &self.0.0)
     }

@@ -12,14 +12,6 @@ pub(crate) const LARGE_TABLE: usize = 1360;
 pub(crate) const MAX_THREADS: u32 = 1024;
 pub(crate) const LANES: u32 = 32;
 
-/// When a batch reads its sources.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Reads {
-    InStreamOrder,
-    /// They are host memory, and are free again when the call returns.
-    DuringTheCall,
-}
-
 /// One piece, as the kernel reads it. It is not empty.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
@@ -69,7 +61,6 @@ pub(crate) trait GatherCalls {
         to: &mut [u64],
         from: &mut [u64],
         bytes: &mut [usize],
-        reads: Reads,
         stream: RawStream,
     ) -> Status;
 }

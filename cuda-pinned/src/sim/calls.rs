@@ -9,7 +9,6 @@ use super::machine::{Locked, Machine, new_handle};
 use super::memory::Kind;
 use super::queue::{Event, Marker, Work};
 use crate::error::CudaError;
-use crate::runtime::gather::Reads;
 use crate::runtime::image::{Copy2d, RawTexture, TextureRequest};
 use crate::runtime::{
     CaptureMode, Direction, EventOptions, Location, Properties, RawContext, RawEvent, RawStream,
@@ -51,7 +50,7 @@ pub(super) unsafe fn move_bytes(from: usize, to: usize, bytes: usize) {
 pub(super) unsafe fn copy(
     state: &mut Locked<'_>,
     stream: RawStream,
-    (direction, reads): (Direction, Reads),
+    direction: Direction,
     host: usize,
     device: usize,
     bytes: usize,
@@ -69,9 +68,7 @@ pub(super) unsafe fn copy(
         None if host == 0 => return Err(CudaError::InvalidValue),
         None => !state.options.pageable_access,
     };
-    if direction == Direction::Up
-        && (reads == Reads::DuringTheCall || waits && bytes <= STAGED_BYTES)
-    {
+    if direction == Direction::Up && waits && bytes <= STAGED_BYTES {
         // The source has been read by the time that the work runs.
         claims.truncate(1);
         let mut staged = Box::<[u8]>::new_uninit_slice(bytes);
@@ -321,16 +318,7 @@ impl Runtime for Simulator {
                 return Ok(());
             }
             // SAFETY: `cudaMemcpyAsync` asks the same of its caller.
-            unsafe {
-                copy(
-                    state,
-                    stream,
-                    (direction, Reads::InStreamOrder),
-                    host,
-                    device,
-                    bytes,
-                )
-            }
+            unsafe { copy(state, stream, direction, host, device, bytes) }
         })
     }
 

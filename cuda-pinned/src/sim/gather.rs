@@ -6,7 +6,7 @@ use super::machine::Class::{Enqueues, SpoilsCapture};
 use super::queue::Work;
 use crate::error::CudaError;
 use crate::runtime::gather::{
-    GatherCalls, LANES, LARGE_TABLE, LINE, Launch, MAX_THREADS, RawKernel, Reads, TILE,
+    GatherCalls, LANES, LARGE_TABLE, LINE, Launch, MAX_THREADS, RawKernel, TILE,
 };
 use crate::runtime::{Direction, RawStream, Status};
 
@@ -83,7 +83,6 @@ impl GatherCalls for Simulator {
         to: &mut [u64],
         from: &mut [u64],
         bytes: &mut [usize],
-        reads: Reads,
         stream: RawStream,
     ) -> Status {
         self.0
@@ -109,7 +108,7 @@ impl GatherCalls for Simulator {
                         _ => (Direction::Down, to, from),
                     };
                     // SAFETY: the batch call asks the same of its caller.
-                    unsafe { copy(state, stream, (direction, reads), host, device, bytes[i]) }
+                    unsafe { copy(state, stream, direction, host, device, bytes[i]) }
                 })
             })
     }

@@ -1,18 +1,15 @@
 #![forbid(unsafe_code)]
 
-use std::alloc::Layout;
-
 use super::Stager;
-use super::file::BLOCK;
-use super::slots::Slots;
+use super::blocks::Blocks;
 use super::tuning::Tuning;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::AllocOptions;
 use crate::os;
 
-/// The fewest slots that keep one half for streams that are not busy, with two in each half.
-const FEWEST_SLOTS: usize = 4;
+/// Half of it is kept for streams that are not busy, with two pages in each half.
+const LEAST_PINNED: usize = 4 * os::SMALL_PAGE;
 
 /// Sets up a [`Stager`].
 #[derive(Clone, Debug)]
@@ -77,7 +74,7 @@ impl StagerBuilder {
     /// [`alloc`](crate::alloc).
     pub fn build(self) -> Result<Stager> {
         let refuse = |message| Error::new(ErrorKind::InvalidArgument, message);
-        let (pinned, least) = (self.pinned_bytes, FEWEST_SLOTS * BLOCK);
+        let (pinned, least) = (self.pinned_bytes, LEAST_PINNED);
         let threads = self.threads.unwrap_or_else(os::default_threads);
         if !(1..=os::THREAD_LIMIT).contains(&threads) {
             return Err(refuse(format!(
@@ -90,16 +87,11 @@ impl StagerBuilder {
                 "a stager needs {least} pinned bytes or more, not {pinned}"
             )));
         }
-        // A small ring does better with smaller slots than with fewer.
-        let slot_bytes = (self.tuning.slot_bytes.min(pinned / 8) / BLOCK).max(1) * BLOCK;
-        let slot =
-            Layout::from_size_align(slot_bytes, BLOCK).expect("an eighth of a size is a size");
-        let slots = Slots::new(
-            &self.device,
-            pinned / slot_bytes,
-            slot,
-            &self.options.threads(threads),
-        )?;
-        Ok(Stager::assemble(slots, threads, self.tuning))
+        let options = AllocOptions {
+            wipe_on_fork: true,
+            ..self.options.threads(threads)
+        };
+        let blocks = Blocks::new(&self.device, pinned, options)?;
+        Ok(Stager::assemble(blocks, threads, self.tuning))
     }
 }

@@ -1,106 +1,214 @@
-//! Cutting a job's pieces into chunks that each fit a slot. It is arithmetic and nothing else.
+//! Cutting a job's pieces into chunks that each fit a block. It is arithmetic and nothing else.
 #![forbid(unsafe_code)]
 
-use super::file::BLOCK;
+use std::collections::VecDeque;
+use std::ops::Range;
 
-/// Each segment costs the leader a CUDA call, during which it feeds no worker.
-const MOST_SEGMENTS: usize = 64;
+use crate::os::SMALL_PAGE as PAGE;
 
-/// Segments start on a cache line, so that no two tasks share one.
+/// As many as one launch of the gather kernel takes.
+const MOST_SEGMENTS: usize = 1024;
+
 const LINE: usize = 64;
 
-/// How a piece lies in a slot.
+/// How a piece lies in a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Shape {
-    /// Packed with its neighbours.
-    Packed,
-    /// From this file offset, with room for the whole blocks around it.
-    Blocks(u64),
-    /// In slots of its own, since a user's code sees them.
+    /// Beside its neighbours, and cut anywhere.
+    Bytes,
+    /// Beside its neighbours, aligned, and cut between elements. The alignment divides a page.
+    Elements { size: usize, align: usize },
+    /// Read from this file offset with direct I/O, and so with room for the whole pages around it.
+    Pages(u64),
+    /// Written at this file offset. A chunk is one range of the file, and ends where the offset is
+    /// a multiple of the block's size.
+    Written(u64),
+    /// In blocks of its own, for a reader or a writer.
     Alone,
-    /// Pinned already: it takes no slot.
-    Direct,
+    /// Pinned already: it takes no block.
+    Pinned,
 }
 
-/// Part of one piece, moved by one CUDA call.
+/// What the cutter knows of a piece. It is not empty.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Outline {
+    pub bytes: usize,
+    pub device: usize,
+    pub shape: Shape,
+}
+
+/// Part of one piece.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Segment {
     pub piece: usize,
-    /// Where it starts in its piece, in its slot, and in the job.
+    /// Where it starts in its piece, in its block, and on the device.
     pub offset: usize,
-    pub in_slot: usize,
-    pub position: u64,
+    pub in_block: usize,
+    pub device: usize,
     pub bytes: usize,
 }
 
-/// A place in a job whose pieces are given by size and shape. No piece is empty.
-pub(super) struct Cutter {
-    pieces: Vec<(usize, Shape)>,
-    piece: usize,
+impl Segment {
+    pub fn end(&self) -> usize {
+        self.in_block + self.bytes
+    }
+
+    /// The part of it that lies in this range of the block, which it meets.
+    pub fn within(&self, range: &Range<usize>) -> Self {
+        let skipped = range.start.saturating_sub(self.in_block);
+        Self {
+            piece: self.piece,
+            offset: self.offset + skipped,
+            in_block: self.in_block + skipped,
+            device: self.device + skipped,
+            bytes: self.end().min(range.end) - (self.in_block + skipped),
+        }
+    }
+}
+
+/// A chunk's block, divided at pages among tasks.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Parts {
+    pub count: usize,
+    pub step: usize,
+}
+
+impl Parts {
+    /// At most `count` parts, which is not zero.
+    pub fn of(segments: &[Segment], count: usize) -> Self {
+        let used = segments.last().map_or(1, Segment::end);
+        let step = used.div_ceil(count).next_multiple_of(PAGE);
+        let count = used.div_ceil(step);
+        Self { count, step }
+    }
+
+    /// The segments that meet some parts, each cut down to those and with its index.
+    pub fn get(
+        self,
+        segments: &[Segment],
+        parts: Range<usize>,
+    ) -> impl Iterator<Item = (usize, Segment)> {
+        let range = parts.start * self.step..parts.end * self.step;
+        let first = segments.partition_point(|segment| segment.end() <= range.start);
+        let end = segments.partition_point(|segment| segment.in_block < range.end);
+        (first..end).map(move |index| (index, segments[index].within(&range)))
+    }
+}
+
+/// Pieces that are cut in order.
+struct Lane {
+    pieces: VecDeque<usize>,
     offset: usize,
-    position: u64,
+}
+
+/// A place in a job. Usually that is one lane. With several, a few at a time take turns.
+pub(super) struct Cutter {
+    outlines: Vec<Outline>,
+    turns: VecDeque<Lane>,
+    later: VecDeque<Lane>,
+    /// How many bytes have been cut, and how many are left.
+    pub cut: usize,
+    pub left: usize,
 }
 
 impl Cutter {
-    pub fn new(pieces: Vec<(usize, Shape)>) -> Self {
+    pub fn new(outlines: Vec<Outline>) -> Self {
+        let all = (0..outlines.len()).collect();
+        Self::in_lanes(outlines, vec![all], 1)
+    }
+
+    /// Every piece is in one of `lanes`, of which `at_once` take turns.
+    pub fn in_lanes(outlines: Vec<Outline>, lanes: Vec<VecDeque<usize>>, at_once: usize) -> Self {
+        let lanes = lanes.into_iter().filter(|pieces| !pieces.is_empty());
+        let mut later: VecDeque<_> = lanes.map(|pieces| Lane { pieces, offset: 0 }).collect();
         Self {
-            pieces,
-            piece: 0,
-            offset: 0,
-            position: 0,
+            turns: later.drain(..at_once.min(later.len())).collect(),
+            later,
+            cut: 0,
+            left: (outlines.iter()).fold(0, |sum, piece| sum.saturating_add(piece.bytes)),
+            outlines,
         }
     }
 
-    /// How many bytes have been cut.
-    pub fn position(&self) -> u64 {
-        self.position
+    pub fn outlines(&self) -> &[Outline] {
+        &self.outlines
     }
 
     /// The shape that the next chunk starts with. `None` at the end.
     pub fn peek(&self) -> Option<Shape> {
-        self.pieces.get(self.piece).map(|&(_, shape)| shape)
+        Some(self.outlines[self.turns.front()?.pieces[0]].shape)
     }
 
-    /// The next chunk, within `room` bytes, a multiple of [`BLOCK`].
-    pub fn cut(&mut self, room: usize) -> Vec<Segment> {
-        let (mut segments, mut used) = (Vec::new(), 0usize);
-        while let Some(&(length, shape)) = self.pieces.get(self.piece) {
-            let solitary = matches!(shape, Shape::Alone | Shape::Direct);
-            let in_slot = match shape {
-                Shape::Blocks(start) => {
-                    used.next_multiple_of(BLOCK)
-                        + ((start + self.offset as u64) % BLOCK as u64) as usize
+    /// The smallest block that the next chunk can be cut for.
+    pub fn least_room(&self) -> usize {
+        match self.peek() {
+            Some(Shape::Elements { size, .. }) => size.next_multiple_of(PAGE),
+            _ => PAGE,
+        }
+    }
+
+    /// The next chunk, within `room`: whole pages, and at least [`least_room`](Self::least_room).
+    pub fn cut(&mut self, mut room: usize) -> Vec<Segment> {
+        let mut lane = self.turns.pop_front().expect("a chunk is left");
+        let mut segments = Vec::<Segment>::new();
+        // Where the last segment ends, with its pages, and in its file if it is written to one.
+        let (mut used, mut file_end) = (0usize, None);
+        while let Some(&piece) = lane
+            .pieces
+            .front()
+            .filter(|_| segments.len() < MOST_SEGMENTS)
+        {
+            let (outline, offset) = (self.outlines[piece], lane.offset);
+            let (device, first) = (outline.device + offset, segments.is_empty());
+            let beside = used.next_multiple_of(LINE);
+            let (in_block, unit) = match outline.shape {
+                Shape::Written(start) if first => {
+                    room -= ((start + offset as u64) % room as u64) as usize;
+                    (0, 1)
                 }
-                _ => used.next_multiple_of(LINE),
+                Shape::Written(start) if file_end == Some(start) => (used, 1),
+                Shape::Alone | Shape::Pinned if first => (0, 1),
+                Shape::Written(_) | Shape::Alone | Shape::Pinned => break,
+                _ if file_end.is_some() => break,
+                Shape::Bytes => (beside, 1),
+                Shape::Elements { size, align } => (beside.next_multiple_of(align), size),
+                Shape::Pages(start) => {
+                    let lead_in = ((start + offset as u64) % PAGE as u64) as usize;
+                    (used.next_multiple_of(PAGE) + lead_in, 1)
+                }
             };
-            if in_slot >= room || segments.len() == MOST_SEGMENTS || (solitary && used > 0) {
+            let bytes = (outline.bytes - offset).min(room.saturating_sub(in_block) / unit * unit);
+            if bytes == 0 {
                 break;
             }
-            let bytes = (length - self.offset).min(room - in_slot);
-            let Self {
-                piece,
-                offset,
-                position,
-                ..
-            } = *self;
             segments.push(Segment {
                 piece,
                 offset,
-                in_slot,
-                position,
+                in_block,
+                device,
                 bytes,
             });
-            used = match shape {
-                Shape::Blocks(_) => (in_slot + bytes).next_multiple_of(BLOCK),
-                _ if solitary => room,
-                _ => in_slot + bytes,
-            };
-            self.position += bytes as u64;
-            self.offset += bytes;
-            if self.offset == length {
-                (self.piece, self.offset) = (self.piece + 1, 0);
+            used = in_block + bytes;
+            match outline.shape {
+                Shape::Pages(_) => used = used.next_multiple_of(PAGE),
+                Shape::Written(start) => file_end = Some(start + (offset + bytes) as u64),
+                Shape::Alone | Shape::Pinned => used = room,
+                Shape::Bytes | Shape::Elements { .. } => {}
             }
+            (self.cut, self.left) = (self.cut + bytes, self.left.saturating_sub(bytes));
+            lane.offset += bytes;
+            if lane.offset < outline.bytes {
+                break;
+            }
+            lane.pieces.pop_front();
+            lane.offset = 0;
         }
+        let next = if lane.pieces.is_empty() {
+            self.later.pop_front()
+        } else {
+            Some(lane)
+        };
+        self.turns.extend(next);
         segments
     }
 }
@@ -109,58 +217,86 @@ impl Cutter {
 mod tests {
     use super::*;
 
+    fn outlines(random: &mut fastrand::Rng, kinds: usize) -> Vec<Outline> {
+        let (mut device, mut in_file) = (0, 0);
+        let outline = |_| {
+            let (most, align) = (2 << random.usize(..17), 1 << random.usize(..13));
+            let (mut bytes, size) = (random.usize(1..most), align * random.usize(1..4));
+            device += random.usize(..2);
+            in_file += random.u64(..2);
+            let shape = [
+                Shape::Bytes,
+                Shape::Written(in_file),
+                Shape::Elements { size, align },
+                Shape::Pages(random.u64(..1 << 40)),
+                Shape::Alone,
+                Shape::Pinned,
+            ][random.usize(..kinds)];
+            if matches!(shape, Shape::Elements { .. }) {
+                bytes = bytes.next_multiple_of(size);
+            }
+            (device, in_file) = (device + bytes, in_file + bytes as u64);
+            Outline {
+                bytes,
+                device: device - bytes,
+                shape,
+            }
+        };
+        (0..200).map(outline).collect()
+    }
+
     #[test]
     fn chunks_cover_every_byte_once_and_their_segments_never_meet() {
         for seed in 0..300 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let room = BLOCK * random.usize(1..40);
-            let pieces: Vec<_> = (0..random.usize(1..200))
-                .map(|_| {
-                    let blocks = Shape::Blocks(random.u64(..1 << 40));
-                    let shapes = [
-                        Shape::Packed,
-                        Shape::Packed,
-                        blocks,
-                        blocks,
-                        Shape::Alone,
-                        Shape::Direct,
-                    ];
-                    let most = 2 << random.usize(..17);
-                    (
-                        random.usize(1..most),
-                        shapes[random.usize(..if seed % 2 == 0 { 6 } else { 2 })],
-                    )
-                })
-                .collect();
-            let mut cutter = Cutter::new(pieces.clone());
-            let (mut covered, mut position) = (vec![0; pieces.len()], 0);
+            let pieces = outlines(&mut random, seed as usize % 6 + 1);
+            let lanes = random.usize(1..5);
+            let lane = |lane| (lane..pieces.len()).step_by(lanes).collect();
+            let mut cutter = Cutter::in_lanes(pieces.clone(), (0..lanes).map(lane).collect(), 2);
+            let mut covered = vec![0; pieces.len()];
             while cutter.peek().is_some() {
+                let room = (PAGE * random.usize(1..40)).max(cutter.least_room());
                 let (segments, mut free_from) = (cutter.cut(room), 0);
                 assert!((1..=MOST_SEGMENTS).contains(&segments.len()));
+                let origin = |segment: &Segment| match pieces[segment.piece].shape {
+                    Shape::Written(at) => Some(at as usize + segment.offset - segment.in_block),
+                    _ => None,
+                };
                 for segment in &segments {
-                    assert_eq!(
-                        (segment.offset, segment.position),
-                        (covered[segment.piece], position)
-                    );
-                    let (mut start, mut end) = (segment.in_slot, segment.in_slot + segment.bytes);
-                    match pieces[segment.piece].1 {
-                        Shape::Blocks(at) => {
-                            assert_eq!(start % BLOCK, (at as usize + segment.offset) % BLOCK);
-                            (start, end) = (start / BLOCK * BLOCK, end.next_multiple_of(BLOCK));
+                    let piece = pieces[segment.piece];
+                    assert_eq!(segment.offset, covered[segment.piece]);
+                    assert_eq!(segment.device, piece.device + segment.offset);
+                    assert_eq!(origin(segment), origin(&segments[0]));
+                    let (mut start, mut end) = (segment.in_block, segment.end());
+                    match piece.shape {
+                        Shape::Pages(at) => {
+                            assert_eq!(start % PAGE, (at as usize + segment.offset) % PAGE);
+                            (start, end) = (start / PAGE * PAGE, end.next_multiple_of(PAGE));
                         }
-                        Shape::Alone | Shape::Direct => assert_eq!(segments.len(), 1),
-                        Shape::Packed => {}
+                        Shape::Elements { size, align } => {
+                            assert_eq!((start % align, segment.bytes % size), (0, 0));
+                        }
+                        Shape::Written(_) => assert_eq!(start, free_from),
+                        Shape::Alone | Shape::Pinned => assert_eq!(segments.len(), 1),
+                        Shape::Bytes => {}
                     }
-                    assert!(
-                        free_from <= start && start < end && end <= room,
-                        "seed {seed}"
-                    );
+                    assert!(free_from <= start && start < end && end <= room, "{seed}");
                     free_from = end;
                     covered[segment.piece] += segment.bytes;
-                    position += segment.bytes as u64;
                 }
+                let parts = Parts::of(&segments, random.usize(1..20));
+                let mut seen = vec![0; segments.len()];
+                for (index, part) in
+                    (0..parts.count).flat_map(|part| parts.get(&segments, part..part + 1))
+                {
+                    assert_eq!(part.offset, segments[index].offset + seen[index]);
+                    assert_eq!(part.in_block, segments[index].in_block + seen[index]);
+                    seen[index] += part.bytes;
+                }
+                assert!(seen.iter().eq(segments.iter().map(|one| &one.bytes)));
             }
-            assert!(covered.iter().eq(pieces.iter().map(|(length, _)| length)));
+            assert!(covered.iter().eq(pieces.iter().map(|piece| &piece.bytes)));
+            assert_eq!(cutter.left, 0);
         }
     }
 }

@@ -1,182 +1,233 @@
-//! Leading a download: have the GPU fill slots, then empty them in order.
+//! Leading a download: have the GPU fill blocks, then empty them in order.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Write};
+use std::panic::resume_unwind;
 use std::sync::Arc;
-use std::{ptr, slice};
+use std::{mem, ptr, slice};
 
-use super::Stager;
-use super::chunk::{Segment, Shape};
-use super::file;
-use super::pipeline::{self, Piece, Pipeline, Watcher, shape_of_memory};
-use super::slots::Lease;
-use super::tasks::{Batch, Task};
-use super::tuning::Work;
-use crate::error::{Error, Result};
-use crate::os::HUGE_PAGE;
+use super::blocks::Block;
+use super::chunk::{Cutter, Segment, Shape};
+use super::copy::Run;
+use super::file::{self, Growing};
+use super::list::Piece;
+use super::pipeline::{self, Chunk, Failure, Job, Pipeline, Plan};
+use super::rows::Rows;
+use super::single::shape_of_memory;
+use crate::error::Result;
+use crate::os::team::BatchId;
+use crate::os::{self, HUGE_PAGE};
 use crate::runtime::Direction;
-use crate::transfer::{Event, Stream, Submission};
+use crate::transfer::{Event, Submission, Transfer};
 
-/// A writer is slower than the link and may block, so it gets no more slots than keep it fed.
-const WRITER_DEPTH: usize = 3;
+/// The most chunks that are requested and not yet emptied.
+const MOST_CHUNKS: usize = 64;
 
-/// The one call that fails after the last byte of its piece.
-pub(super) const FLUSH: &str = "flush";
+/// Threads that keep up with the bus have fewer chunks than this in hand.
+const BEHIND: usize = 3;
 
+#[derive(Clone, Copy)]
 pub(super) enum Sink<'a> {
-    Memory(usize),
+    Memory(Rows),
     /// Memory whose pages are not there yet, and whose contents do not matter.
-    Fresh(usize),
+    Fresh(Rows),
     File(&'a File, u64),
-    Writer(Box<dyn Write + 'a>),
+    /// Its index among the job's writers, which only the leader may touch.
+    Writer(usize),
 }
 
-struct Chunk {
-    segments: Vec<Segment>,
-    /// `None` for pinned memory, which the GPU writes itself.
-    slot: Option<Lease>,
-    arrival: Event,
-    batch: Arc<Batch>,
+enum State {
+    /// A job that stops early does not wait for its stream: the block is parked.
+    Coming(Transfer<Block>),
+    /// Into pinned memory, which the GPU writes itself.
+    Direct(Event),
+    Arrived(Option<Block>),
 }
 
-impl Drop for Chunk {
-    /// A job that stops early does not wait for its stream: the slot does.
-    fn drop(&mut self) {
-        if let Some(slot) = self.slot.take() {
-            slot.cool(self.arrival.clone());
-        }
-    }
+struct Requested {
+    chunk: Arc<Chunk>,
+    state: State,
+    /// Those that fault its pages in, and then those that empty it.
+    tasks: BatchId,
+}
+
+/// The host's side of a download.
+struct Hosts<'env, 'w> {
+    sinks: &'env [Piece<Sink<'env>>],
+    writers: &'env mut [Box<dyn Write + 'w>],
+    /// Set if workers write the job's files. Otherwise the leader does, in order.
+    growing: Option<&'env Growing<'env>>,
 }
 
 /// Runs a download. The data is there once it returns.
 ///
 /// # Safety
-/// Each piece's device memory is bound to `bound`. Each `Sink::Memory` is valid and otherwise
-/// unused for this call, and may hold that device memory's bytes.
-pub(super) unsafe fn run<'a>(
-    stager: &'a Stager,
-    bound: Submission<'_>,
-    stream: &'a Stream,
-    pieces: &mut [Piece<Sink<'a>>],
-    watcher: Option<&mut Watcher<'a>>,
+/// Each piece's device memory is bound to the job. Each sink's memory is valid and otherwise unused
+/// for this call, and may hold that device memory's bytes. Those for files and writers are `Pod`.
+pub(super) unsafe fn run<'env>(
+    mut job: Job<'env, '_>,
+    sinks: &'env [Piece<Sink<'env>>],
+    writers: &'env mut [Box<dyn Write + '_>],
 ) -> Result<()> {
-    let shape = |piece: &Piece<Sink<'_>>| match piece.host {
-        Sink::Memory(address) | Sink::Fresh(address) => {
-            shape_of_memory(stream, (address, piece.bytes), Direction::Down)
-        }
-        Sink::File(..) | Sink::Writer(_) => Ok(Shape::Alone),
+    let outline = |piece: &Piece<Sink<'_>>| {
+        Ok(piece.outline(match piece.host {
+            Sink::Memory(rows) => {
+                shape_of_memory(&mut job.bound, Direction::Down, rows, piece.bytes)?
+            }
+            Sink::Fresh(_) => Shape::Bytes,
+            Sink::File(_, offset) => Shape::Written(offset),
+            Sink::Writer(_) => Shape::Alone,
+        }))
     };
-    let shapes = pieces
-        .iter()
-        .map(|piece| Ok((piece.bytes, shape(piece)?)))
-        .collect::<Result<_>>()?;
-    let fresh = pieces
-        .iter()
-        .any(|piece| matches!(piece.host, Sink::Fresh(_)));
-    let work = if fresh { Work::DownFresh } else { Work::Down };
-    // Out here, so that on every way out the slots go back only after the workers have left.
+    let outlines = sinks.iter().map(outline).collect::<Result<_>>()?;
+    let in_a_file = |piece: &Piece<Sink<'env>>| match piece.host {
+        Sink::File(file, offset) => Some((file, offset, piece.bytes)),
+        _ => None,
+    };
+    let done = Cell::new(0);
+    let growing = Growing::plan(sinks.iter().map(in_a_file), &done);
+    let (cutter, threads) = match &growing {
+        Some(growing) => {
+            let cutter = Cutter::in_lanes(outlines, growing.lanes(), job.stager.threads());
+            (cutter, growing.threads())
+        }
+        None if sinks.iter().all(|piece| in_a_file(piece).is_some()) => (Cutter::new(outlines), 1),
+        None => (Cutter::new(outlines), usize::MAX),
+    };
+    let plan = Plan {
+        direction: Direction::Down,
+        cutter,
+        threads,
+    };
+    let mut hosts = Hosts {
+        sinks,
+        writers,
+        growing: growing.as_ref(),
+    };
+    // Out here, so that on every way out the blocks go back only after the workers have left.
     let mut chunks = VecDeque::new();
-    pipeline::run((stager, work), bound, stream, shapes, watcher, |pipeline| {
+    pipeline::run(job, plan, &done, |pipeline| {
         // SAFETY: the caller's promise, and `chunks` outlives the workers.
-        unsafe { lead(pipeline, pieces, &mut chunks) }
+        unsafe { lead(pipeline, &mut hosts, &mut chunks) }
     })
+    .unwrap_or_else(|panic| resume_unwind(panic))
 }
 
 /// # Safety
-/// As [`run`]. `chunks` and `pieces` outlive the pipeline's workers.
-unsafe fn lead(
-    pipeline: &mut Pipeline<'_, '_>,
-    pieces: &mut [Piece<Sink<'_>>],
-    chunks: &mut VecDeque<Chunk>,
+/// As [`run`]. `chunks` outlives the pipeline's workers.
+unsafe fn lead<'env>(
+    pipeline: &mut Pipeline<'_, 'env>,
+    hosts: &mut Hosts<'env, '_>,
+    chunks: &mut VecDeque<Requested>,
 ) -> Result<()> {
     // The chunks before this one have arrived, and are being emptied.
-    let mut arrived = 0;
+    let (mut arrived, mut lag) = (0, 0);
     while pipeline.cutter.peek().is_some() || !chunks.is_empty() {
         let mut moved = false;
-        let writes = pipeline.cutter.peek() == Some(Shape::Alone);
-        let depth = if writes {
-            WRITER_DEPTH.min(pipeline.depth())
-        } else {
-            pipeline.depth()
-        };
-        if chunks.len() < depth
-            && let Some((segments, slot)) = pipeline.next_chunk()?
+        if chunks.len() < MOST_CHUNKS
+            && pipeline.may_send()
+            && let Some((chunk, block)) = pipeline.next_chunk()?
         {
-            // SAFETY: the chunk is new, and the pieces are the caller's.
-            chunks.push_back(unsafe { request(pipeline, pieces, segments, slot) }?);
+            // SAFETY: the chunk is new, and the sinks are the caller's.
+            chunks.push_back(unsafe { request(pipeline, hosts, chunk, block) }?);
+            if pipeline.place().0 == 0 && chunks.len() == 1 {
+                // They wake while the earliest chunk is on its way.
+                pipeline.team.wake();
+            }
             moved = true;
         }
-        if let Some(chunk) = chunks.get(arrived) {
-            // What is written cannot be taken back, so all before it is finished first.
-            let host = &pieces[chunk.segments[0].piece].host;
-            let writes = matches!(host, Sink::File(..) | Sink::Writer(_));
-            // Its batch so far is the faults, which must not land on what has been copied.
-            if let Some(outcome) = ((arrived == 0 || !writes) && chunk.batch.is_done())
-                .then(|| chunk.arrival.poll())
-                .flatten()
-            {
-                outcome.into_result()?;
-                pipeline.note_arrival(arrived);
-                // SAFETY: the chunk has arrived, and stays in `chunks` until its batch is done.
-                unsafe { empty(pipeline, pieces, chunk) }?;
-                arrived += 1;
-                moved = true;
+        // A thread that empties blocks alone first asks for the next, which then comes meanwhile.
+        let asks_again = moved && chunks.len() < arrived + 2;
+        if let Some(next) = chunks.get_mut(arrived).filter(|_| !asks_again) {
+            // What the leader writes cannot be taken back, so all before it is finished first.
+            let is_in_turn = arrived == 0 || !hosts.leader_writes(&next.chunk);
+            // Its tasks so far are the faults, which must not land on what has been copied.
+            if is_in_turn && pipeline.team.is_done(next.tasks) && next.receive()? {
+                let most = pipeline.stager.tuning().lagging_chunks;
+                lag = if arrived >= BEHIND || lag >= most {
+                    lag + 1
+                } else {
+                    0
+                };
+                // SAFETY: the chunk has arrived, and stays in `chunks` until its tasks are done.
+                next.tasks = unsafe { empty(pipeline, hosts, next, lag >= most) };
+                (arrived, moved) = (arrived + 1, true);
             }
         }
-        while arrived > 0 && chunks[0].batch.is_done() {
-            let mut chunk = chunks.pop_front().expect("it was just seen");
-            drop(chunk.slot.take());
-            pipeline.done += chunk
-                .segments
-                .iter()
-                .map(|segment| segment.bytes as u64)
-                .sum::<u64>();
-            arrived -= 1;
-            moved = true;
+        while arrived > 0 && pipeline.team.is_done(chunks[0].tasks) {
+            let Requested { chunk, state, .. } = chunks.pop_front().expect("it was just seen");
+            if let State::Arrived(Some(block)) = state {
+                pipeline.held -= block.bytes;
+            }
+            if let Some((good, error)) = pipeline.failure(&chunk) {
+                pipeline.count(&good);
+                return Err(error);
+            }
+            pipeline.count(&chunk.segments);
+            (arrived, moved) = (arrived - 1, true);
         }
         pipeline.turn(moved)?;
     }
     Ok(())
 }
 
+impl Hosts<'_, '_> {
+    fn leader_writes(&self, chunk: &Chunk) -> bool {
+        let sink = self.sinks[chunk.segments[0].piece].host;
+        self.growing.is_none() && matches!(sink, Sink::File(..) | Sink::Writer(_))
+    }
+}
+
+impl Requested {
+    /// Whether the chunk has arrived.
+    fn receive(&mut self) -> Result<bool> {
+        match &self.state {
+            State::Coming(transfer) if !transfer.is_done() => return Ok(false),
+            State::Direct(event) if !event.is_done() => return Ok(false),
+            _ => {}
+        }
+        self.state = State::Arrived(match mem::replace(&mut self.state, State::Arrived(None)) {
+            State::Coming(transfer) => Some(transfer.wait()?),
+            State::Direct(event) => event.wait().map(|()| None)?,
+            State::Arrived(block) => block,
+        });
+        Ok(true)
+    }
+}
+
 /// # Safety
 /// As [`run`], and the chunk is new from the pipeline.
-unsafe fn request(
-    pipeline: &mut Pipeline<'_, '_>,
-    pieces: &[Piece<Sink<'_>>],
-    segments: Vec<Segment>,
-    slot: Option<Lease>,
-) -> Result<Chunk> {
-    let batch = Arc::default();
-    let (slot, arrival) = match slot {
-        Some(slot) => {
-            // The device's bytes may be another type's padding.
-            slot.taint();
-            // SAFETY: a `Chunk` touches its slot only after the event, and cools it if dropped.
-            let (slot, event) = unsafe { pipeline.send(pieces, &segments, slot) }?;
-            for segment in &segments {
-                // SAFETY: the caller's promise, and the chunk is emptied after those before it.
-                unsafe { fault_in(pipeline, &pieces[segment.piece], segment, &batch) };
-            }
-            (Some(slot), event)
+unsafe fn request<'env>(
+    pipeline: &mut Pipeline<'_, 'env>,
+    hosts: &Hosts<'env, '_>,
+    chunk: Arc<Chunk>,
+    block: Option<Block>,
+) -> Result<Requested> {
+    let (first, mut tasks) = (chunk.segments[0], BatchId::default());
+    let piece = &hosts.sinks[first.piece];
+    let state = match (block, piece.host) {
+        (Some(block), _) => {
+            let mut work = Submission::new(pipeline.stream);
+            // SAFETY: the segments are the block's, which no task has seen.
+            let enqueued = unsafe { pipeline.send(&mut work, &block, &chunk.segments) };
+            State::Coming(pipeline.close(work, enqueued, block)?)
         }
-        None => {
-            let piece = &pieces[segments[0].piece];
-            let (Sink::Memory(address) | Sink::Fresh(address)) = piece.host else {
-                unreachable!("only memory is pinned")
-            };
+        (None, Sink::Memory(rows)) => {
             // SAFETY: the caller says that the memory is valid and otherwise unused for the job.
-            (None, unsafe {
-                pipeline.send_direct(piece, address, segments[0])
-            }?)
+            State::Direct(unsafe { pipeline.send_pinned(first, rows.start) }?)
         }
+        (None, _) => unreachable!("only memory is pinned"),
     };
-    Ok(Chunk {
-        segments,
-        slot,
-        arrival,
-        batch,
+    if let Sink::Fresh(rows) = piece.host {
+        // SAFETY: the caller's promise, and a chunk is emptied only after its tasks so far.
+        tasks = unsafe { fault_in(pipeline, (rows.start as usize, piece.bytes), first) };
+    }
+    Ok(Requested {
+        chunk,
+        state,
+        tasks,
     })
 }
 
@@ -184,80 +235,121 @@ unsafe fn request(
 /// Each goes to one thread: several that met in a page would each clear one.
 ///
 /// # Safety
-/// As [`run`]. Nothing is copied into this segment or a later one before `batch` is done.
+/// The segment is of this range, which is valid and otherwise unused. Nothing is copied into it or
+/// a later segment before the tasks are done.
 unsafe fn fault_in(
-    pipeline: &Pipeline<'_, '_>,
-    piece: &Piece<Sink<'_>>,
-    segment: &Segment,
-    batch: &Arc<Batch>,
-) {
-    let Sink::Fresh(start) = piece.host else {
-        return;
+    pipeline: &mut Pipeline<'_, '_>,
+    (start, bytes): (usize, usize),
+    segment: Segment,
+) -> BatchId {
+    let first = match segment.offset {
+        0 => start / HUGE_PAGE,
+        offset => (start + offset).div_ceil(HUGE_PAGE),
     };
-    let mut address = match segment.offset {
-        0 => start,
-        offset => (start + offset).next_multiple_of(HUGE_PAGE),
-    };
-    while address < start + segment.offset + segment.bytes {
-        let bytes = (HUGE_PAGE - address % HUGE_PAGE).min(start + piece.bytes - address);
-        // SAFETY: the range lies in the piece, in this segment and later ones, and in no other
-        // task of this kind.
-        unsafe { pipeline.post(Task::FaultIn { address, bytes }, batch) };
-        address += bytes;
-    }
+    let end = (start + segment.offset + segment.bytes).div_ceil(HUGE_PAGE);
+    let runtime = pipeline.stager.device().runtime();
+    pipeline.team.post(end - first, move |page| {
+        let from = ((first + page) * HUGE_PAGE).max(start);
+        let to = ((first + page + 1) * HUGE_PAGE).min(start + bytes);
+        // SAFETY: the page lies in this segment and later ones, and in no other such task.
+        unsafe { os::fault_in(runtime, from, to - from, Some(1)) };
+    })
 }
 
+/// `lagging` says that the threads are too slow to afford demoting.
+///
 /// # Safety
-/// As [`run`]. The chunk has arrived, and stays until its batch is done or the workers have left.
-unsafe fn empty(
-    pipeline: &mut Pipeline<'_, '_>,
-    pieces: &mut [Piece<Sink<'_>>],
-    chunk: &Chunk,
-) -> Result<()> {
-    let Some(slot) = &chunk.slot else {
-        return Ok(());
+/// As [`run`]. The chunk has arrived, and stays until its tasks are done or the workers have left.
+unsafe fn empty<'env>(
+    pipeline: &mut Pipeline<'_, 'env>,
+    hosts: &mut Hosts<'env, '_>,
+    Requested { chunk, state, .. }: &Requested,
+    lagging: bool,
+) -> BatchId {
+    let &State::Arrived(Some(Block { address: block, .. })) = state else {
+        return BatchId::default();
     };
-    for segment in &chunk.segments {
-        let from = slot.address() + segment.in_slot;
-        // SAFETY: used for files and writers, whose elements are `Pod`. The GPU has written the
-        // segment, and nothing writes it now.
-        let bytes = || unsafe {
-            slice::from_raw_parts(ptr::with_exposed_provenance::<u8>(from), segment.bytes)
-        };
-        let piece = &mut pieces[segment.piece];
-        let (call, written) = match &mut piece.host {
-            Sink::Memory(address) | Sink::Fresh(address) => {
-                // SAFETY: the segment lies in the slot and in its piece, and no other meets it.
-                unsafe {
-                    pipeline.post_copy(from, *address + segment.offset, segment.bytes, &chunk.batch)
+    let (runtime, sinks, first) = (
+        pipeline.stager.device().runtime(),
+        hosts.sinks,
+        chunk.segments[0],
+    );
+    // SAFETY: used for files and writers, whose elements are `Pod` and whose segments tile the
+    // start of the block. The GPU has written those, and nothing writes them now.
+    let bytes = move |from: usize, to: usize| unsafe {
+        slice::from_raw_parts(ptr::with_exposed_provenance::<u8>(block + from), to - from)
+    };
+    match (sinks[first.piece].host, hosts.growing) {
+        (sink @ (Sink::Memory(_) | Sink::Fresh(_)), _) => {
+            let copier = if lagging || matches!(sink, Sink::Fresh(_)) {
+                pipeline.stager.tuning().copier(Direction::Down, 0)
+            } else {
+                pipeline.copier()
+            };
+            return pipeline.share_out(chunk, move |_, _, part| {
+                let (Sink::Memory(rows) | Sink::Fresh(rows)) = sinks[part.piece].host else {
+                    unreachable!("files and writers have chunks of their own")
                 };
-                continue;
-            }
+                let runs = rows.runs(part).map(|(to, in_block, bytes)| Run {
+                    from: block + in_block,
+                    to: to as usize,
+                    bytes,
+                });
+                // SAFETY: the runs lie in the block and in the sink, and no other part meets them.
+                unsafe { copier.copy(runs) };
+            });
+        }
+        (Sink::File(..), Some(growing)) => {
+            let ((file, start), chunk) = (growing.place(first.piece), Arc::clone(chunk));
+            return pipeline.team.post(1, move |_| {
+                let all = bytes(0, chunk.segments.last().map_or(0, Segment::end));
+                if let Err((done, error)) = file.write(runtime, start + first.offset as u64, all) {
+                    let index = chunk.segments.partition_point(|one| one.end() <= done);
+                    let (at, call) = ((index, done - chunk.segments[index].in_block), "pwrite");
+                    chunk.fail(Failure { at, call, error });
+                }
+            });
+        }
+        _ => {}
+    }
+    for (index, segment) in chunk.segments.iter().enumerate() {
+        let (piece, bytes) = (
+            &sinks[segment.piece],
+            bytes(segment.in_block, segment.end()),
+        );
+        let (call, written) = match piece.host {
             Sink::File(file, start) => {
-                let runtime = pipeline.stager.device().runtime();
-                (
-                    "pwrite",
-                    file::write_at(runtime, (file, *start + segment.offset as u64), bytes()),
-                )
+                let place = (file, start + segment.offset as u64);
+                ("pwrite", file::write_at(runtime, place, bytes))
             }
             Sink::Writer(writer) => {
-                let write = |done| writer.write(&bytes()[done..]);
-                let written = file::repeat(segment.bytes, io::ErrorKind::WriteZero, write);
-                // A buffered writer would otherwise fail in its destructor, unheard.
-                if written.is_ok() && segment.offset + segment.bytes == piece.bytes {
-                    (
-                        FLUSH,
-                        writer.flush().map_err(|error| (segment.bytes, error)),
-                    )
-                } else {
-                    ("write", written)
-                }
+                let is_last = segment.offset + segment.bytes == piece.bytes;
+                write_to(&mut hosts.writers[writer], bytes, is_last)
             }
+            Sink::Memory(_) | Sink::Fresh(_) => unreachable!("memory has chunks of its own"),
         };
         if let Err((done, error)) = written {
-            pipeline.done = segment.position + done as u64;
-            return Err(Error::from_io(call, error));
+            let at = (index, done);
+            chunk.fail(Failure { at, call, error });
+            break;
         }
     }
-    Ok(())
+    BatchId::default()
+}
+
+/// The call that was made last, and how it went.
+fn write_to(
+    writer: &mut dyn Write,
+    bytes: &[u8],
+    is_last: bool,
+) -> (&'static str, Result<(), file::Shortfall>) {
+    let write = |done| writer.write(&bytes[done..]);
+    match file::repeat(bytes.len(), io::ErrorKind::WriteZero, write) {
+        // A buffered writer would otherwise fail in its destructor, unheard.
+        Ok(()) if is_last => (
+            "flush",
+            writer.flush().map_err(|error| (bytes.len(), error)),
+        ),
+        written => ("write", written),
+    }
 }

@@ -1,21 +1,23 @@
 //! Many pieces in one call.
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::io::{Read, Write};
 use std::ops::ControlFlow;
-use std::{fmt, ptr};
+use std::{fmt, mem, ptr, slice};
 
 use bytemuck::Pod;
 
 use super::Stager;
 use super::download::{self, Sink};
-use super::file::{appends, reopen_direct};
+use super::file::appends;
 use super::list::List;
-use super::pipeline::{Piece, Watcher};
-use super::upload::{self, Source};
+use super::rows::Rows;
+use super::source::Source;
+use super::upload;
 use crate::error::{Error, ErrorKind, Result};
-use crate::trace::event;
+use crate::image::Layout;
+use crate::os::SMALL_PAGE;
+use crate::transfer::sealed::Token;
 use crate::transfer::{DeviceDestination, DeviceSource, Stream, require_equal_lengths};
 
 /// How far a job has come, in bytes.
@@ -28,10 +30,9 @@ pub struct Progress {
     pub total: u64,
 }
 
-fn require_in_a_file<T>(offset: u64, len: usize) -> Result<()> {
-    let bytes = (len * size_of::<T>()) as u64;
+fn require_in_a_file(offset: u64, bytes: usize) -> Result<()> {
     if offset
-        .checked_add(bytes)
+        .checked_add(bytes as u64)
         .is_some_and(|end| end <= i64::MAX as u64)
     {
         return Ok(());
@@ -40,6 +41,12 @@ fn require_in_a_file<T>(offset: u64, len: usize) -> Result<()> {
         ErrorKind::OutOfBounds,
         format!("no file has {bytes} bytes at offset {offset}"),
     ))
+}
+
+/// Refuses a layout that does not lie within `host`, or has other than `len` elements.
+fn require_fit<H, T: Pod>(layout: Layout<T>, host: &[H], len: usize) -> Result<()> {
+    require_equal_lengths(layout.width() * layout.height(), len)?;
+    layout.require_within("slice", size_of_val(host))
 }
 
 /// Pieces to upload in one pipelined call, from [`Stager::uploads`].
@@ -57,6 +64,7 @@ fn require_in_a_file<T>(offset: u64, len: usize) -> Result<()> {
 #[must_use = "nothing is uploaded until `run`"]
 pub struct UploadJob<'a> {
     list: List<'a, Source<'a>>,
+    readers: Vec<Box<dyn Read + 'a>>,
     direct_io: bool,
 }
 
@@ -64,6 +72,7 @@ impl<'a> UploadJob<'a> {
     pub(super) fn new(stager: &'a Stager, stream: &'a Stream) -> Self {
         Self {
             list: List::new(stager, stream),
+            readers: Vec::new(),
             direct_io: false,
         }
     }
@@ -74,10 +83,35 @@ impl<'a> UploadJob<'a> {
         source: &'a [T],
         destination: impl DeviceDestination<T> + 'a,
     ) -> &mut Self {
-        let host = Source::Memory(source.as_ptr().expose_provenance());
+        let host = Source::Memory(Rows::of_slice(source));
         self.list.add(host, destination, |len| {
             require_equal_lengths(source.len(), len)
         });
+        self
+    }
+
+    /// Adds the rows that `layout` picks out of `source`, such as some columns of a matrix. They
+    /// are packed in `destination`, which has `width * height` elements.
+    ///
+    /// ```
+    /// use cuda_pinned::{DeviceBuf, Stager, Stream, image::Layout};
+    /// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
+    /// let (stager, stream) = (Stager::new(&gpu)?, Stream::new(&gpu)?);
+    /// let matrix = [1, 2, 3, 4, 5, 6, 7, 8u32]; // two rows of four
+    /// let right_half = Layout::<u32>::packed(4, 2)?.crop(2.., ..)?;
+    /// let dev = DeviceBuf::<u32>::zeroed(&gpu, 4)?;
+    /// stager.uploads(&stream).slice_2d(&matrix, right_half, &dev).run()?;
+    /// assert_eq!(stager.download_vec(&stream, &dev)?, [3, 4, 7, 8]);
+    /// # Ok::<(), cuda_pinned::Error>(())
+    /// ```
+    pub fn slice_2d<H: Pod, T: Pod>(
+        &mut self,
+        source: &'a [H],
+        layout: Layout<T>,
+        destination: impl DeviceDestination<T> + 'a,
+    ) -> &mut Self {
+        let host = Source::Memory(Rows::of(Rows::of_slice(source).start, layout));
+        (self.list).add(host, destination, |len| require_fit(layout, source, len));
         self
     }
 
@@ -89,10 +123,69 @@ impl<'a> UploadJob<'a> {
         offset: u64,
         destination: impl DeviceDestination<T> + 'a,
     ) -> &mut Self {
-        self.list
-            .add(Source::File(file, offset), destination, |len| {
-                require_in_a_file::<T>(offset, len)
-            });
+        self.list.add(
+            Source::File(file, Rows::contiguous(offset)),
+            destination,
+            |len| require_in_a_file(offset, len * size_of::<T>()),
+        );
+        self
+    }
+
+    /// As [`slice_2d`](Self::slice_2d), for a layout that starts at `offset` in `file`. Rows with
+    /// gaps between them are read through the page cache, whatever `direct_io` says.
+    pub fn file_2d<T: Pod>(
+        &mut self,
+        file: &'a File,
+        offset: u64,
+        layout: Layout<T>,
+        destination: impl DeviceDestination<T> + 'a,
+    ) -> &mut Self {
+        let host = Source::File(file, Rows::of(offset, layout));
+        self.list.add(host, destination, |len| {
+            require_equal_lengths(layout.width() * layout.height(), len)?;
+            require_in_a_file(offset, layout.end())
+        });
+        self
+    }
+
+    /// Adds elements that `fill` computes, for example by converting or decoding others.
+    ///
+    /// `fill(first, out)` writes the elements from index `first` on into `out`, which is zeroed
+    /// pinned memory. It is called for many short runs, in any order and on several threads at
+    /// once. If it blocks, only this job waits. If it panics, [`run`](Self::run) does.
+    ///
+    /// ```
+    /// use cuda_pinned::{DeviceBuf, Stager, Stream};
+    /// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
+    /// let (stager, stream) = (Stager::new(&gpu)?, Stream::new(&gpu)?);
+    /// let (bytes, dev) = (vec![51u8; 10_000], DeviceBuf::<f32>::zeroed(&gpu, 10_000)?);
+    /// let scale = |first: usize, out: &mut [f32]| {
+    ///     for (out, &byte) in out.iter_mut().zip(&bytes[first..]) {
+    ///         *out = f32::from(byte) / 255.0;
+    ///     }
+    /// };
+    /// stager.uploads(&stream).fill(&dev, scale).run()?;
+    /// assert_eq!(stager.download_vec(&stream, &dev)?, [0.2; 10_000]);
+    /// # Ok::<(), cuda_pinned::Error>(())
+    /// ```
+    pub fn fill<T: Pod>(
+        &mut self,
+        destination: impl DeviceDestination<T> + 'a,
+        fill: impl Fn(usize, &mut [T]) + Sync + 'a,
+    ) -> &mut Self {
+        let by_address = move |first, address, len| {
+            let elements = ptr::with_exposed_provenance_mut(address);
+            // SAFETY: a `Fill` gets elements that are aligned and its alone, and zeroes are a `T`.
+            fill(first, unsafe { slice::from_raw_parts_mut(elements, len) });
+        };
+        let host = Source::Fill(size_of::<T>(), align_of::<T>(), Box::new(by_address));
+        self.list.add(host, destination, |_| {
+            if align_of::<T>() <= SMALL_PAGE {
+                return Ok(());
+            }
+            let message = format!("`fill` cannot align elements to more than {SMALL_PAGE} bytes");
+            Err(Error::new(ErrorKind::Misaligned, message))
+        });
         self
     }
 
@@ -103,13 +196,15 @@ impl<'a> UploadJob<'a> {
         reader: impl Read + 'a,
         destination: impl DeviceDestination<T> + 'a,
     ) -> &mut Self {
-        self.list
-            .add(Source::Reader(Box::new(reader)), destination, |_| Ok(()));
+        let host = Source::Reader(self.readers.len());
+        self.readers.push(Box::new(reader));
+        self.list.add(host, destination, |_| Ok(()));
         self
     }
 
     /// Whether to read files around the page cache, which suits large files that are read once.
-    /// Where the system or the file system cannot, they are read as usual.
+    /// Where the system or the file system cannot, they are read as usual, and so is a file on
+    /// which anybody holds an `fcntl` lock.
     pub fn direct_io(&mut self, direct_io: bool) -> &mut Self {
         self.direct_io = direct_io;
         self
@@ -133,49 +228,10 @@ impl<'a> UploadJob<'a> {
     /// many leading bytes are on the stream. The rest of the device memory is as it was.
     /// The list is empty after a failure too, and running it again without new pieces is an error.
     pub fn run(&mut self) -> Result<()> {
-        let direct_io = self.direct_io;
-        self.list.run(|list, submission, pieces| {
-            let direct = if direct_io {
-                reopen_all(list.stream, &pieces)
-            } else {
-                HashMap::new()
-            };
-            let redirect = |source| match source {
-                Source::File(file, offset) => {
-                    let reopened = direct.get(&ptr::from_ref(file)).and_then(Option::as_ref);
-                    Source::File(reopened.unwrap_or(file), offset)
-                }
-                other => other,
-            };
-            let mut pieces = Vec::from_iter(pieces.into_iter().map(|piece| piece.map(redirect)));
-            let watcher = list.watcher.as_mut();
-            let watcher = watcher.map(|watcher| &mut **watcher as &mut Watcher<'_>);
-            // SAFETY: the device memory is bound, and the slices are borrowed for `'a`.
-            unsafe { upload::run(list.stager, submission, list.stream, &mut pieces, watcher) }
-        })
+        let (direct_io, mut readers) = (self.direct_io, mem::take(&mut self.readers));
+        // SAFETY: the device memory is bound, and the slices are borrowed for `'a`.
+        (self.list).run(|job, pieces| unsafe { upload::run(job, pieces, &mut readers, direct_io) })
     }
-}
-
-/// For each file of the pieces, a handle for direct I/O, if there can be one.
-fn reopen_all(stream: &Stream, pieces: &[Piece<Source<'_>>]) -> HashMap<*const File, Option<File>> {
-    let mut direct = HashMap::new();
-    for piece in pieces {
-        if let Source::File(file, _) = piece.host {
-            direct
-                .entry(ptr::from_ref(file))
-                .or_insert_with(|| reopen_direct(file));
-        }
-    }
-    let buffered = direct.values().filter(|file| file.is_none()).count();
-    if buffered > 0 {
-        event!(
-            INFO,
-            stream.device(),
-            "falling back on the page cache",
-            files = buffered
-        );
-    }
-    direct
 }
 
 /// Pieces to download in one pipelined call, from [`Stager::downloads`].
@@ -193,12 +249,14 @@ fn reopen_all(stream: &Stream, pieces: &[Piece<Source<'_>>]) -> HashMap<*const F
 #[must_use = "nothing is downloaded until `run`"]
 pub struct DownloadJob<'a> {
     list: List<'a, Sink<'a>>,
+    writers: Vec<Box<dyn Write + 'a>>,
 }
 
 impl<'a> DownloadJob<'a> {
     pub(super) fn new(stager: &'a Stager, stream: &'a Stream) -> Self {
         Self {
             list: List::new(stager, stream),
+            writers: Vec::new(),
         }
     }
 
@@ -210,15 +268,35 @@ impl<'a> DownloadJob<'a> {
     ) -> &mut Self {
         let (host_len, host) = (
             destination.len(),
-            Sink::Memory(destination.as_mut_ptr().expose_provenance()),
+            Sink::Memory(Rows::of_slice(&raw mut *destination)),
         );
         self.list
             .add(host, source, |len| require_equal_lengths(host_len, len));
         self
     }
 
+    /// Adds `source`, whose packed rows go where `layout` puts them in `destination`. What lies
+    /// between the rows stays as it is.
+    pub fn slice_2d<H: Pod, T: Pod>(
+        &mut self,
+        source: impl DeviceSource<T> + 'a,
+        destination: &'a mut [H],
+        layout: Layout<T>,
+    ) -> &mut Self {
+        let fits = require_fit(layout, destination, source.elements(Token(())));
+        let host = Sink::Memory(Rows::of(
+            Rows::of_slice(&raw mut *destination).start,
+            layout,
+        ));
+        self.list.add(host, source, |_| fits);
+        self
+    }
+
     /// Adds the bytes of `source`, to be written to `file` at `offset`. On Unix the file's cursor
     /// stays where it is, and a file that was opened to append is refused.
+    ///
+    /// On Linux, a job that only adds to the ends of files writes them on several threads. For
+    /// that to work within one file, open it both to read and to write.
     pub fn file<T: Pod>(
         &mut self,
         source: impl DeviceSource<T> + 'a,
@@ -231,7 +309,7 @@ impl<'a> DownloadJob<'a> {
                                use `writer`, or open it to write";
                 return Err(Error::new(ErrorKind::InvalidArgument, message));
             }
-            require_in_a_file::<T>(offset, len)
+            require_in_a_file(offset, len * size_of::<T>())
         });
         self
     }
@@ -242,8 +320,9 @@ impl<'a> DownloadJob<'a> {
         source: impl DeviceSource<T> + 'a,
         writer: impl Write + 'a,
     ) -> &mut Self {
-        self.list
-            .add(Sink::Writer(Box::new(writer)), source, |_| Ok(()));
+        let host = Sink::Writer(self.writers.len());
+        self.writers.push(Box::new(writer));
+        self.list.add(host, source, |_| Ok(()));
         self
     }
 
@@ -263,12 +342,10 @@ impl<'a> DownloadJob<'a> {
     /// fails, and [`ErrorKind::Cancelled`]. [`Error::transferred`] then says how many leading bytes
     /// have arrived. Slices may hold some of the later ones too.
     pub fn run(&mut self) -> Result<()> {
-        self.list.run(|list, submission, mut pieces| {
-            let watcher = list.watcher.as_deref_mut();
-            // SAFETY: the device memory is bound and holds valid elements, and the slices are
-            // borrowed exclusively for `'a`.
-            unsafe { download::run(list.stager, submission, list.stream, &mut pieces, watcher) }
-        })
+        let mut writers = mem::take(&mut self.writers);
+        // SAFETY: the device memory is bound and holds valid elements, and the slices are borrowed
+        // exclusively for `'a`.
+        (self.list).run(|job, pieces| unsafe { download::run(job, pieces, &mut writers) })
     }
 }
 

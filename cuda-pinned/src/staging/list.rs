@@ -4,21 +4,47 @@
 use std::mem;
 
 use super::Stager;
-use super::download::FLUSH;
-use super::pipeline::{Piece, Watcher};
+use super::chunk::{Outline, Shape};
+use super::pipeline::{Job, Watcher};
 use crate::error::{Error, ErrorKind, Result};
 use crate::transfer::sealed::{Bind, Token};
 use crate::transfer::{Stream, Submission};
 
+/// A piece whose device memory is bound. It is not empty.
+pub(super) struct Piece<H> {
+    pub host: H,
+    pub device: usize,
+    pub bytes: usize,
+}
+
+impl<H> Piece<H> {
+    pub fn map<G>(self, host: impl FnOnce(H) -> G) -> Piece<G> {
+        Piece {
+            host: host(self.host),
+            device: self.device,
+            bytes: self.bytes,
+        }
+    }
+
+    pub fn outline(&self, shape: Shape) -> Outline {
+        Outline {
+            bytes: self.bytes,
+            device: self.device,
+            shape,
+        }
+    }
+}
+
 type Binder<'a> = Box<dyn FnOnce(&mut Submission<'a>) -> Result<usize> + 'a>;
 
 pub(super) struct List<'a, H> {
-    pub stager: &'a Stager,
-    pub stream: &'a Stream,
+    stager: &'a Stager,
+    stream: &'a Stream,
     pub watcher: Option<Box<Watcher<'a>>>,
     pieces: Vec<(H, Binder<'a>, usize)>,
-    /// The size of each piece as the user counts them, the empty ones included.
-    sizes: Vec<usize>,
+    /// For each of those, its number as the user counts them, which includes the empty ones.
+    numbers: Vec<usize>,
+    added: usize,
     /// The earliest piece that was refused.
     refusal: Option<Error>,
     /// Whether the last run did not succeed. A retry must not pass for one that moved the pieces.
@@ -32,14 +58,15 @@ impl<'a, H> List<'a, H> {
             stream,
             watcher: None,
             pieces: Vec::new(),
-            sizes: Vec::new(),
+            numbers: Vec::new(),
+            added: 0,
             refusal: None,
             spoilt: false,
         }
     }
 
     pub fn len(&self) -> usize {
-        self.sizes.len()
+        self.added
     }
 
     /// `check` gets the number of elements on the device.
@@ -51,23 +78,22 @@ impl<'a, H> List<'a, H> {
     ) {
         let (len, index) = (device.elements(Token(())), self.len());
         let bytes = len * size_of::<T>();
-        self.sizes.push(bytes);
+        self.added += 1;
         if let Err(error) = check(len) {
             self.refusal
                 .get_or_insert_with(|| error.at(format!("piece {index}")));
         } else if bytes > 0 {
             let bind = Box::new(|submission: &mut Submission<'a>| device.bind(submission));
             self.pieces.push((host, bind, bytes));
+            self.numbers.push(index);
         }
     }
 
     /// Empties the list, binds its device memory, and has `run` move the pieces.
-    pub fn run(
-        &mut self,
-        run: impl FnOnce(&mut Self, Submission<'a>, Vec<Piece<H>>) -> Result<()>,
-    ) -> Result<()> {
-        let (pieces, sizes) = (mem::take(&mut self.pieces), mem::take(&mut self.sizes));
-        if mem::replace(&mut self.spoilt, true) && sizes.is_empty() {
+    pub fn run(&mut self, run: impl FnOnce(Job<'_, 'a>, &[Piece<H>]) -> Result<()>) -> Result<()> {
+        let (pieces, numbers) = (mem::take(&mut self.pieces), mem::take(&mut self.numbers));
+        let added = mem::take(&mut self.added);
+        if mem::replace(&mut self.spoilt, true) && added == 0 {
             let message = "the job's last run failed and emptied it; add the pieces to try again";
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
@@ -80,24 +106,15 @@ impl<'a, H> List<'a, H> {
                 bytes,
             })
         };
-        let pieces = pieces.into_iter().map(bind).collect::<Result<_>>()?;
-        run(self, submission, pieces).map_err(|error| name_the_piece(error, &sizes))?;
+        let pieces = pieces.into_iter().map(bind).collect::<Result<Vec<_>>>()?;
+        let job = Job {
+            stager: self.stager,
+            bound: submission,
+            watcher: self.watcher.as_deref_mut(),
+            numbers: &numbers,
+        };
+        run(job, &pieces)?;
         self.spoilt = false;
         Ok(())
     }
-}
-
-/// Says where a file, reader or writer failed.
-fn name_the_piece(error: Error, sizes: &[usize]) -> Error {
-    let Some(mut left) = error.io().and(error.transferred()) else {
-        return error;
-    };
-    let flushing = error.call() == Some(FLUSH);
-    for (index, &bytes) in sizes.iter().enumerate() {
-        if left < bytes as u64 + u64::from(flushing) {
-            return error.at(format!("piece {index}, after {left} of its {bytes} bytes"));
-        }
-        left -= bytes as u64;
-    }
-    error
 }

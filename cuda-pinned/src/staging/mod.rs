@@ -1,9 +1,11 @@
-//! Ordinary memory and files to and from the GPU, through a ring of pinned slots.
+//! Ordinary memory and files to and from the GPU, through blocks of a small pinned pool.
 //!
 //! The calling thread leads a job: it cuts the pieces into chunks and makes every CUDA call, in
-//! order and on the caller's stream. Workers only copy and read, many to a chunk. So they never
-//! contend for the driver's lock, and a job that waits for its stream holds none of them.
+//! order and on the caller's stream. Each chunk's block goes to or from the GPU as an ordinary
+//! owned transfer. Workers only fill and empty blocks, many to a chunk, so they never contend for
+//! the driver's lock.
 
+mod blocks;
 mod builder;
 mod chunk;
 mod copy;
@@ -13,10 +15,11 @@ mod jobs;
 mod list;
 mod pipeline;
 mod ring;
-mod slots;
-mod small;
+mod rows;
+mod send;
+mod single;
+mod source;
 mod stager;
-mod tasks;
 mod tuning;
 mod upload;
 

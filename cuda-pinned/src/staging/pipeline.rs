@@ -1,261 +1,351 @@
-//! What leading a job takes in either direction: slots, workers, waiting and progress.
+//! What leading a job takes in either direction: blocks, workers, the stream and progress.
 
+use std::cell::Cell;
 use std::ops::ControlFlow;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
-use super::chunk::{Cutter, Segment, Shape};
-use super::file::BLOCK;
-use super::slots::Lease;
-use super::tasks::{Batch, Task, Tasks};
-use super::tuning::Work;
+use super::blocks::{Block, Risk};
+use super::chunk::{Cutter, Outline, Parts, Segment, Shape};
+use super::copy::Copier;
+use super::send::send;
 use super::{Progress, Stager};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::backoff::Backoff;
-use crate::os::team::{self, Crew};
+use crate::os::team::{self, BatchId, Help, Team};
+use crate::os::{HUGE_PAGE, SMALL_PAGE};
 use crate::runtime::Direction;
-use crate::transfer::{Event, InFlight, Stopped, Stream, Submission};
+use crate::sync::unpoisoned;
+use crate::transfer::{Event, InFlight, Stopped, Stream, Submission, Transfer};
 
 /// Pinned pieces go in steps of this size when somebody watches, so that they can be cancelled.
-const DIRECT_STEP: usize = 64 << 20;
+const PINNED_STEP: usize = 64 << 20;
 
-/// Threads that keep up with the link have fewer chunks than this in hand.
-const BEHIND: usize = 3;
+/// The chunk of a reader or a writer, and of a job that the ring has no room for.
+const SLOW_CHUNK: usize = 1 << 20;
+
+/// A job with this many pieces is worth loading the gather kernel for.
+const MANY_PIECES: usize = 128;
 
 /// The longest that a watcher goes unheard while the job waits.
 const HEARTBEAT: Duration = Duration::from_millis(20);
 
 pub(super) type Watcher<'a> = dyn FnMut(Progress) -> ControlFlow<()> + 'a;
 
-/// A piece whose device memory is bound. It is not empty.
-pub(super) struct Piece<H> {
-    pub host: H,
-    pub device: usize,
-    pub bytes: usize,
+/// A job whose device memory is bound, without the host's side of its pieces.
+pub(super) struct Job<'a, 'w> {
+    pub stager: &'a Stager,
+    pub bound: Submission<'a>,
+    pub watcher: Option<&'a mut Watcher<'w>>,
+    /// For each piece, the number that the user knows it by.
+    pub numbers: &'a [usize],
 }
 
-impl<H> Piece<H> {
-    pub fn map<G>(self, host: impl FnOnce(H) -> G) -> Piece<G> {
-        Piece {
-            host: host(self.host),
-            device: self.device,
-            bytes: self.bytes,
-        }
+/// How a job is to be led.
+pub(super) struct Plan {
+    pub direction: Direction,
+    pub cutter: Cutter,
+    /// The most threads that its pieces have work for.
+    pub threads: usize,
+}
+
+/// A read or a write that fell short.
+pub(super) struct Failure {
+    /// The segment of its chunk, and how many bytes of that are good.
+    pub at: (usize, usize),
+    pub call: &'static str,
+    pub error: io::Error,
+}
+
+/// What the tasks of a chunk share with its leader.
+pub(super) struct Chunk {
+    pub segments: Vec<Segment>,
+    pub parts: Parts,
+    /// For each part, whether its task has ended.
+    ended: Box<[AtomicBool]>,
+    failure: Mutex<Option<Failure>>,
+}
+
+impl Chunk {
+    /// How many leading parts are done, of which `known` are known to be.
+    pub fn leading_parts(&self, known: usize) -> usize {
+        let more = self.ended[known..].iter();
+        known + more.take_while(|part| part.load(Ordering::Acquire)).count()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        unpoisoned(self.failure.lock()).is_some()
+    }
+
+    /// Keeps the earliest failure.
+    pub fn fail(&self, failure: Failure) {
+        let mut kept = unpoisoned(self.failure.lock());
+        let later = kept.take_if(|kept| failure.at < kept.at);
+        let unused = kept.is_none().then(|| kept.replace(failure));
+        drop(kept);
+        drop((later, unused));
     }
 }
 
-pub(super) struct Pipeline<'p, 'a> {
-    pub stager: &'a Stager,
-    pub stream: &'a Stream,
+pub(super) struct Pipeline<'p, 'env> {
+    pub stager: &'env Stager,
+    pub stream: &'env Stream,
+    pub team: &'p mut Team<'env>,
     pub cutter: Cutter,
-    /// The leading bytes of the job that are done.
-    pub done: u64,
-    total: u64,
-    work: Work,
-    /// For how many chunks in a row the threads have been behind the link.
-    lag: usize,
-    tasks: &'p Tasks<'a>,
-    crew: &'p Crew<'p>,
-    /// The threads on the job, the leader included.
-    threads: usize,
-    chunk_bytes: usize,
-    pub grain: usize,
-    /// An event on the stream, once there was reason to ask whether it is busy.
-    gate: Option<Event>,
+    /// The bytes of the blocks that the job has. Whoever drops one says so here.
+    pub held: usize,
+    direction: Direction,
+    risk: Risk,
+    /// The job's earliest event, and whether that has been seen to pass.
+    gate: (Option<Event>, bool),
+    /// The latest event, and the bytes enqueued since the stream last ran dry.
+    burst: (Event, usize),
     /// The copies that use the caller's own memory.
     borrowed: InFlight,
-    /// Whether it has a watcher, a reader or a writer, any of which may use the stager in turn.
-    calls_back: bool,
-    watcher: Option<&'p mut Watcher<'a>>,
+    tally: Tally<'p>,
+    numbers: &'p [usize],
+    watcher: Option<&'p mut Watcher<'p>>,
     heard: (u64, Option<Instant>),
     backoff: Backoff,
 }
 
-struct Counted<'a>(&'a AtomicUsize);
-
-impl Drop for Counted<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Ordering::Relaxed);
-    }
+/// What has been moved of each piece, and so of the job's leading bytes.
+struct Tally<'a> {
+    moved: Vec<usize>,
+    /// How many leading pieces are whole, and their bytes.
+    whole: (usize, u64),
+    done: &'a Cell<u64>,
+    total: u64,
 }
 
-/// Has `lead` run a job whose device memory is bound to `bound`.
+/// Has `lead` run a job, and keeps the count of its leading bytes that are moved in `done`.
 ///
-/// What tasks use must outlive this call: workers are gone only once it returns.
-pub(super) fn run<'a>(
-    (stager, work): (&'a Stager, Work),
-    mut bound: Submission<'_>,
-    stream: &'a Stream,
-    shapes: Vec<(usize, Shape)>,
-    watcher: Option<&mut Watcher<'a>>,
-    lead: impl for<'p> FnOnce(&mut Pipeline<'p, 'a>) -> Result<()>,
-) -> Result<()> {
-    let size = |wanted: fn(Shape) -> bool| {
-        let sizes = shapes.iter().filter(|(_, shape)| wanted(*shape));
-        sizes.fold(0usize, |sum, (bytes, _)| sum.saturating_add(*bytes))
+/// What tasks use must outlive this call: workers are gone only once it returns. A panic of the
+/// user's code is returned, so that what is in flight can be parked and need not be waited for.
+pub(super) fn run<'env>(
+    job: Job<'env, '_>,
+    plan: Plan,
+    done: &Cell<u64>,
+    lead: impl FnOnce(&mut Pipeline<'_, 'env>) -> Result<()>,
+) -> thread::Result<Result<()>> {
+    let Job {
+        stager, mut bound, ..
+    } = job;
+    let (stream, tuning, outlines) = (bound.stream(), stager.tuning(), plan.cutter.outlines());
+    let shared = (outlines.iter())
+        .filter(|piece| !matches!(piece.shape, Shape::Alone | Shape::Pinned))
+        .fold(0usize, |sum, piece| sum.saturating_add(piece.bytes));
+    let runs_user_code = job.watcher.is_some()
+        || (outlines.iter()).any(|one| matches!(one.shape, Shape::Alone | Shape::Elements { .. }));
+    let most_workers = stager.threads().min(plan.threads).saturating_sub(1);
+    let help = Help {
+        workers: tuning.workers(shared).min(most_workers),
+        cpus: stager.cpus(),
+        long: shared >= tuning.long_job,
     };
-    let (total, staged) = (size(|_| true), size(|shape| shape != Shape::Direct));
-    let shared = size(|shape| matches!(shape, Shape::Packed | Shape::Blocks(_)));
-    let calls_back = watcher.is_some() || size(|shape| shape == Shape::Alone) > 0;
-    let (tuning, runtime) = (stager.tuning(), stager.device().runtime());
-    let threads = tuning.threads(work, shared, stager.threads());
-    let workers = (shared / tuning.bytes_per_worker).min(threads - 1);
-    let blocks = |bytes: usize| (bytes / BLOCK).max(1) * BLOCK;
-    let chunk_bytes = (staged / tuning.chunks).max(tuning.least_chunk);
-    let chunk_bytes = blocks(chunk_bytes.min(stager.slots().slot_bytes()));
-    // Small enough that all the threads finish an early chunk together, and the link starts soon.
-    let grain = blocks(
-        (shared / (8 * (workers + 1)))
-            .max(32 << 10)
-            .min(tuning.grain),
-    );
-    let tasks = Tasks::new(
-        runtime,
-        (shared / grain + shapes.len() + tuning.chunks).min(512),
-    );
-
-    if total > 0 {
-        bound.hand_over().map_err(|error| error.after(0))?;
+    if !outlines.is_empty()
+        && let Err(error) = bound.hand_over()
+    {
+        return Ok(Err(error.after(0)));
     }
-    stager.jobs().fetch_add(1, Ordering::Relaxed);
-    let _counted = Counted(stager.jobs());
-    let (led, done) = team::with_crew(runtime, workers, &|| tasks.step(), |crew| {
+    let tally = Tally {
+        moved: vec![0; outlines.len()],
+        whole: (0, 0),
+        done,
+        total: plan.cutter.left as u64,
+    };
+    let lead = |team: &mut Team<'env>| {
         let mut pipeline = Pipeline {
             stager,
             stream,
-            cutter: Cutter::new(shapes),
-            done: 0,
-            total: total as u64,
-            work,
-            lag: 0,
-            tasks: &tasks,
-            crew,
-            threads: workers + 1,
-            chunk_bytes,
-            grain,
-            gate: None,
+            team,
+            cutter: plan.cutter,
+            held: 0,
+            direction: plan.direction,
+            risk: if runs_user_code {
+                Risk::UserCode
+            } else {
+                Risk::None
+            },
+            gate: (None, false),
+            burst: (Event::NONE, 0),
             borrowed: InFlight::default(),
-            calls_back,
-            watcher,
+            tally,
+            numbers: job.numbers,
+            watcher: job.watcher.map(|watcher| watcher as &mut Watcher<'_>),
             heard: (0, None),
             backoff: Backoff::new(),
         };
-        // They wake while the leader does its earliest CUDA calls. Waking them after those, or
-        // having one wake the rest, measured a tenth to a quarter slower.
-        crew.call();
         let led = lead(&mut pipeline).and(pipeline.return_borrows());
-        (led.and_then(|()| pipeline.tell_watcher()), pipeline.done)
-    });
+        led.and_then(|()| pipeline.tell_watcher())
+    };
+    let runtime = stager.device().runtime();
+    let led = catch_unwind(AssertUnwindSafe(|| team::with_team(runtime, help, lead)));
+    if matches!(led, Ok(Ok(()))) && plan.direction == Direction::Down {
+        bound.ended();
+        return led;
+    }
     // Whatever went wrong, each chunk has seen to its own host memory.
-    let finished = bound
-        .finish(Ok(()))
-        .map(InFlight::detach)
-        .map_err(|stopped| stopped.error);
-    led.and(finished).map_err(|error| error.after(done))
+    let finished = bound.finish(Ok(())).map(InFlight::detach);
+    let ran = led?.and(finished.map_err(|stopped| stopped.error));
+    Ok(ran.map_err(|error| error.after(done.get())))
 }
 
-impl<'a> Pipeline<'_, 'a> {
-    /// The most slots that this job may hold now.
-    pub fn depth(&self) -> usize {
-        let count = self.stager.slots().count();
-        let share = count / self.stager.jobs().load(Ordering::Relaxed);
-        // Never the whole ring: the job's slots may stay with its stream, or be lost with it.
-        share.min(count - 2).min(self.stager.tuning().depth).max(2)
-    }
-
-    /// The next chunk and its slot, which a pinned piece goes without. `None` if there is no
-    /// chunk left, or it has to wait.
-    pub fn next_chunk(&mut self) -> Result<Option<(Vec<Segment>, Option<Lease>)>> {
-        Ok(match self.cutter.peek() {
-            None => None,
-            Some(Shape::Direct) if self.watcher.is_none() => {
-                Some((self.cutter.cut(usize::MAX / BLOCK * BLOCK), None))
-            }
+impl<'env> Pipeline<'_, 'env> {
+    /// The next chunk and its block, which a pinned piece goes without. `None` if there is no
+    /// chunk left, or it has to wait for the job's own earlier ones or its stream.
+    pub fn next_chunk(&mut self) -> Result<Option<(Arc<Chunk>, Option<Block>)>> {
+        let (room, block) = match self.cutter.peek() {
+            None => return Ok(None),
+            Some(Shape::Pinned) if self.watcher.is_none() => (isize::MAX as usize, None),
             // A copy of borrowed memory is waited for, so behind a busy stream it would keep the
             // job from being cancelled.
-            Some(Shape::Direct) => {
-                self.place_gate()?;
-                self.stream_moves()
-                    .then(|| (self.cutter.cut(DIRECT_STEP), None))
+            Some(Shape::Pinned) if self.place_gate()? => (PINNED_STEP, None),
+            Some(Shape::Pinned) => return Ok(None),
+            Some(shape) => match self.take_block(shape)? {
+                Some(block) => (block.bytes, Some(block)),
+                None => return Ok(None),
+            },
+        };
+        self.held += block.as_ref().map_or(0, |block| block.bytes);
+        let (tuning, segments) = (self.stager.tuning(), self.cutter.cut(room));
+        let used = segments.last().map_or(0, Segment::end);
+        let by_size = used / tuning.task(self.direction, used, self.tally.total as usize);
+        let most = match self.team.workers() {
+            0 => 1,
+            _ => team::MOST_TASKS,
+        };
+        let parts = Parts::of(&segments, by_size.max(segments.len() / 8).clamp(1, most));
+        let chunk = Chunk {
+            segments,
+            parts,
+            ended: (0..parts.count).map(|_| AtomicBool::new(false)).collect(),
+            failure: Mutex::new(None),
+        };
+        Ok(Some((Arc::new(chunk), block)))
+    }
+
+    fn take_block(&mut self, shape: Shape) -> Result<Option<Block>> {
+        let (tuning, blocks) = (self.stager.tuning(), self.stager.blocks());
+        let (place, workers) = ((self.cutter.cut, self.cutter.left), self.team.workers());
+        let (wish, window) = match shape {
+            Shape::Alone => (SLOW_CHUNK, 4 * SLOW_CHUNK),
+            // No two threads then meet in one huge page of the page cache.
+            Shape::Written(_) => (HUGE_PAGE, (workers + 3) * HUGE_PAGE),
+            _ => {
+                // With room for the lead-in of a direct read, and for some gaps between pieces.
+                let rest = self.cutter.left.saturating_add(2 * SMALL_PAGE);
+                let wish = tuning.chunk(self.direction, self.team.free_workers(), place);
+                (wish.min(rest), tuning.window)
             }
-            Some(_) => self
-                .take_slot()?
-                .map(|slot| (self.cutter.cut(self.chunk_bytes), Some(slot))),
-        })
-    }
-
-    fn place_gate(&mut self) -> Result<()> {
-        if self.gate.is_none() {
-            self.gate = Some(self.stream.mark(&self.stream.enter()?, false)?);
+        };
+        let least = self.cutter.least_room();
+        let pages = |bytes: usize| (bytes / SMALL_PAGE * SMALL_PAGE).max(least);
+        let most = pages(wish.min(blocks.capacity() / 8));
+        // An upload goes on filling blocks behind a busy stream, so that its caller is free sooner.
+        let is_queued = self.direction == Direction::Up && self.gate.0.is_some();
+        if self.held > 0 && self.held + most > window && (!is_queued || self.stream_moves()) {
+            return Ok(None);
         }
-        Ok(())
-    }
-
-    fn stream_moves(&self) -> bool {
-        self.gate.as_ref().is_some_and(Event::is_done)
-    }
-
-    fn take_slot(&mut self) -> Result<Option<Lease>> {
-        let slots = self.stager.slots();
-        if !self.stream_moves() {
-            let slot = slots.take_spare()?;
-            if slot.is_none() {
-                self.place_gate()?;
+        let sizes = (if self.held > 0 { most } else { pages(most / 8) }, most);
+        if !self.gate.1 {
+            let block = blocks.take(sizes, self.held, self.risk.max(Risk::BusyStream))?;
+            let awaits_its_own_event = self.gate.0.is_none() && self.held > 0;
+            if block.is_some() || awaits_its_own_event || !self.place_gate()? {
+                return Ok(block);
             }
-            return Ok(slot);
         }
-        // The last slot is for jobs that are sure to give it back.
-        slots.take(usize::from(self.calls_back))
+        let ordinary = || Block::ordinary(pages(most.min(SLOW_CHUNK)));
+        let block = blocks.take(sizes, self.held, self.risk)?;
+        Ok(block.or_else(|| (self.held == 0).then(ordinary)))
     }
 
-    /// Enqueues the copies of a chunk that lies in `slot`.
+    /// Makes sure that the job has an event on its stream, and says whether that has passed.
+    fn place_gate(&mut self) -> Result<bool> {
+        if self.gate.0.is_none() {
+            self.gate.0 = Some(self.stream.mark(&self.stream.enter()?, false)?);
+        }
+        Ok(self.stream_moves())
+    }
+
+    fn stream_moves(&mut self) -> bool {
+        self.gate.1 = self.gate.1 || self.gate.0.as_ref().is_some_and(Event::is_done);
+        self.gate.1
+    }
+
+    /// Whether to enqueue more now, or else to let the stream run dry first.
+    pub fn may_send(&mut self) -> bool {
+        if self.burst.1 >= self.stager.tuning().burst && self.stream_moves() {
+            if !self.burst.0.is_done() {
+                return false;
+            }
+            self.burst.1 = 0;
+        }
+        true
+    }
+
+    fn note_event(&mut self, event: &Event) {
+        self.gate.0.get_or_insert_with(|| event.clone());
+        self.burst.0 = event.clone();
+    }
+
+    /// Enqueues copies of a chunk.
     ///
     /// # Safety
-    /// The segments are the cutter's, of `pieces`, and no task is using the slot. The lease that
-    /// comes back is not dropped, nor its slot touched, before the event that comes with it.
-    pub unsafe fn send<H>(
-        &self,
-        pieces: &[Piece<H>],
+    /// The segments are the cutter's for this block, or parts of them, and no task is using those.
+    /// The block outlives `work`, or goes with it to [`close`](Self::close).
+    pub unsafe fn send(
+        &mut self,
+        work: &mut Submission<'_>,
+        block: &Block,
         segments: &[Segment],
-        slot: Lease,
-    ) -> Result<(Lease, Event)> {
-        let mut submission = Submission::new(self.stream);
-        let enqueued = segments.iter().try_for_each(|segment| {
-            let (host, device) = (
-                slot.address() + segment.in_slot,
-                pieces[segment.piece].device + segment.offset,
-            );
-            // SAFETY: the segment lies in the slot and in its piece, whose device memory stays
-            // bound until after this copy. The caller keeps the slot.
-            unsafe { submission.copy(self.work.direction(), host, device, segment.bytes) }
-        });
-        let (slot, work) = slot
-            .submitted(submission.finish(enqueued))
-            .map_err(|(_, error)| error)?;
-        Ok((slot, work.event))
+    ) -> Result<()> {
+        let many = self.cutter.outlines().len() >= MANY_PIECES;
+        self.burst.1 += segments.iter().map(|segment| segment.bytes).sum::<usize>();
+        // SAFETY: the job's device memory stays bound until after this work, and the caller keeps
+        // the block.
+        unsafe { send(work, self.direction, (block, segments), many) }
+    }
+
+    /// Makes a transfer of the copies that were enqueued for a block.
+    pub fn close(
+        &mut self,
+        work: Submission<'_>,
+        enqueued: Result<()>,
+        block: Block,
+    ) -> Result<Transfer<Block>> {
+        let transfer = Transfer::of(work, enqueued, block)?;
+        self.note_event(transfer.as_ref());
+        Ok(transfer)
+    }
+
+    /// The bytes that have been counted as moved, and those that have not.
+    pub fn place(&self) -> (usize, usize) {
+        let done = self.tally.done.get();
+        (done as usize, (self.tally.total - done) as usize)
     }
 
     /// Enqueues a copy of the caller's pinned memory, which the job then waits for before it ends.
     ///
     /// # Safety
-    /// The segment is the cutter's, of `piece`, whose host memory starts at `host` and is borrowed
+    /// The segment is the cutter's, and its piece's host memory starts at `start` and is borrowed
     /// for the job as its direction needs.
-    pub unsafe fn send_direct<H>(
-        &mut self,
-        piece: &Piece<H>,
-        host: usize,
-        segment: Segment,
-    ) -> Result<Event> {
-        let (host, device) = (host + segment.offset, piece.device + segment.offset);
+    pub unsafe fn send_pinned(&mut self, segment: Segment, start: u64) -> Result<Event> {
+        let (host, direction) = (start as usize + segment.offset, self.direction);
         let mut submission = Submission::new(self.stream);
-        let enqueued = submission.host(host, self.work.direction()).and_then(|_| {
+        let enqueued = submission.host(host, direction).and_then(|_| {
             // SAFETY: the caller vouches for both ranges, and `return_borrows` waits for the copy.
-            unsafe { submission.copy(self.work.direction(), host, device, segment.bytes) }
+            unsafe { submission.copy(direction, host, segment.device, segment.bytes) }
         });
         let work = submission.finish(enqueued).map_err(Stopped::or_abort)?;
+        let event = work.event.clone();
         self.borrowed.follow(work);
-        Ok(self.borrowed.event.clone())
+        self.note_event(&event);
+        self.burst.1 = self.burst.1.saturating_add(segment.bytes);
+        Ok(event)
     }
 
     fn return_borrows(&mut self) -> Result<()> {
@@ -263,73 +353,79 @@ impl<'a> Pipeline<'_, 'a> {
         self.stream.wait_or_abort(&borrowed.event)
     }
 
-    /// Hears that a chunk has come down, behind `waiting` others that are not emptied yet.
-    pub fn note_arrival(&mut self, waiting: usize) {
-        self.lag = if waiting >= BEHIND { self.lag + 1 } else { 0 };
-        if self.work == Work::Down && self.lag >= self.stager.tuning().lagging_chunks {
-            self.work = Work::DownLagging;
-        }
+    pub fn copier(&self) -> Copier {
+        (self.stager.tuning()).copier(self.direction, self.team.free_workers())
     }
 
-    /// Has the workers copy a range.
-    ///
-    /// # Safety
-    /// As [`Tasks::post`].
-    pub unsafe fn post_copy(&self, from: usize, to: usize, bytes: usize, batch: &Arc<Batch>) {
-        let job = (
-            self.total as usize,
-            (self.total - self.cutter.position()) as usize,
-        );
-        let copier = self.stager.tuning().copier(self.work, job, self.threads);
-        for start in (0..bytes).step_by(self.grain) {
-            let bytes = self.grain.min(bytes - start);
-            let task = Task::Copy {
-                copier,
-                from: from + start,
-                to: to + start,
-                bytes,
-            };
-            // SAFETY: the task lies in the caller's ranges, and apart from the others.
-            unsafe { self.post(task, batch) };
-        }
+    /// Has the team call `work` for every part of every segment of a chunk, with that segment's
+    /// index. No two parts share a page of the block.
+    pub fn share_out(
+        &mut self,
+        chunk: &Arc<Chunk>,
+        work: impl Fn(&Chunk, usize, Segment) + Send + Sync + 'env,
+    ) -> BatchId {
+        let chunk = Arc::clone(chunk);
+        self.team.post(chunk.parts.count, move |part| {
+            for (index, segment) in chunk.parts.get(&chunk.segments, part..part + 1) {
+                work(&chunk, index, segment);
+            }
+            chunk.ended[part].store(true, Ordering::Release);
+        })
     }
 
-    /// # Safety
-    /// As [`Tasks::post`].
-    pub unsafe fn post(&self, task: Task<'a>, batch: &Arc<Batch>) {
-        // SAFETY: the caller's promise, and only the leader has the pipeline.
-        unsafe { self.tasks.post(task, batch) };
-        self.crew.call();
+    /// Takes a chunk's failure, if it has one: the segments that are good, and the error.
+    pub fn failure(&self, chunk: &Chunk) -> Option<(Vec<Segment>, Error)> {
+        let Failure { at, call, error } = unpoisoned(chunk.failure.lock()).take()?;
+        let (mut good, mut last) = (chunk.segments[..at.0].to_vec(), chunk.segments[at.0]);
+        last.bytes = at.1;
+        good.extend(Some(last).filter(|last| last.bytes > 0));
+        let Outline { bytes, .. } = self.cutter.outlines()[last.piece];
+        let (number, after) = (self.numbers[last.piece], last.offset + last.bytes);
+        let place = format!("piece {number}, after {after} of its {bytes} bytes");
+        Some((good, Error::from_io(call, error).at(place)))
+    }
+
+    /// Counts segments as moved. Those of one piece come in order.
+    pub fn count(&mut self, segments: &[Segment]) {
+        let Tally { moved, whole, .. } = &mut self.tally;
+        for segment in segments {
+            moved[segment.piece] += segment.bytes;
+        }
+        let outlines = self.cutter.outlines();
+        while let Some(piece) = outlines.get(whole.0).filter(|p| p.bytes == moved[whole.0]) {
+            *whole = (whole.0 + 1, whole.1 + piece.bytes as u64);
+        }
+        let done = whole.1 + moved.get(whole.0).map_or(0, |&bytes| bytes as u64);
+        self.tally.done.set(done);
     }
 
     /// Ends a round of the leader's loop: it reports, and works or waits if the round `moved`
     /// nothing.
     pub fn turn(&mut self, moved: bool) -> Result<()> {
         self.tell_watcher()?;
-        if moved || self.tasks.step() {
+        if moved || self.team.lend_a_hand() {
             self.backoff = Backoff::new();
         } else {
-            self.backoff.wait();
+            self.backoff.wait_in_place();
         }
-        Ok(())
+        // The user's code may have forked, and a child has no workers to wait for.
+        self.stager.device().refuse_if_forked()
     }
 
     fn tell_watcher(&mut self) -> Result<()> {
         let Some(watcher) = &mut self.watcher else {
             return Ok(());
         };
-        if self.done == self.heard.0 && self.heard.1.is_some_and(|at| at.elapsed() < HEARTBEAT) {
+        let (done, total) = (self.tally.done.get(), self.tally.total);
+        if done == self.heard.0 && self.heard.1.is_some_and(|at| at.elapsed() < HEARTBEAT) {
             return Ok(());
         }
-        let verdict = watcher(Progress {
-            done: self.done,
-            total: self.total,
-        });
-        self.heard = (self.done, Some(Instant::now()));
-        if verdict.is_break() && self.done < self.total {
+        let verdict = watcher(Progress { done, total });
+        self.heard = (done, Some(Instant::now()));
+        if verdict.is_break() && done < total {
             return Err(Error::new(ErrorKind::Cancelled, "the job was cancelled"));
         }
-        self.stager.device().refuse_if_forked()
+        Ok(())
     }
 }
 
@@ -337,19 +433,4 @@ impl Drop for Pipeline<'_, '_> {
     fn drop(&mut self) {
         _ = self.return_borrows();
     }
-}
-
-/// How a slice of the caller's gets to or from the device.
-pub(super) fn shape_of_memory(
-    stream: &Stream,
-    (address, bytes): (usize, usize),
-    direction: Direction,
-) -> Result<Shape> {
-    // The driver refuses a range that runs out of its registration, so that one is staged.
-    let pin = Submission::new(stream).pin_at(address, direction)?;
-    Ok(if pin.is_some_and(|pin| pin.holds(address, bytes)) {
-        Shape::Direct
-    } else {
-        Shape::Packed
-    })
 }

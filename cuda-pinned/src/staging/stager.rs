@@ -1,23 +1,26 @@
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::{fmt, ptr};
 
+use super::blocks::Blocks;
 use super::copy::prefetch;
 use super::download::{self, Sink};
-use super::pipeline::Piece;
-use super::slots::Slots;
+use super::list::Piece;
+use super::pipeline::Job;
+use super::rows::Rows;
+use super::source::Source;
 use super::tuning::Tuning;
-use super::upload::{self, Source};
-use super::{DownloadJob, StagerBuilder, UploadJob, small};
+use super::{DownloadJob, StagerBuilder, UploadJob, single, upload};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout_of;
+use crate::os::team::Cpus;
 use crate::os::{self, Claim, HUGE_PAGE};
 use crate::runtime::Direction;
 use crate::transfer::sealed::Token;
-use crate::transfer::{
-    Budget, DeviceDestination, DeviceSource, Stream, Submission, require_equal_lengths,
-};
+use crate::transfer::{DeviceDestination, DeviceSource, Stream, Submission, require_equal_lengths};
+
+/// So much of an upload is fetched while the call makes its checks.
+const UPLOAD_HEAD: usize = 1 << 10;
 
 /// Moves ordinary memory and files to and from the GPU at the speed of pinned memory.
 ///
@@ -42,12 +45,10 @@ use crate::transfer::{
 pub struct Stager(Arc<Shared>);
 
 struct Shared {
-    slots: Arc<Slots>,
+    blocks: Blocks,
     threads: usize,
+    cpus: Cpus,
     tuning: Tuning,
-    /// How many jobs are running, each of which gets its share of the slots.
-    jobs: AtomicUsize,
-    scratch: Budget,
 }
 
 impl Stager {
@@ -64,21 +65,20 @@ impl Stager {
         StagerBuilder::new(device)
     }
 
-    pub(super) fn assemble(slots: Arc<Slots>, threads: usize, tuning: Tuning) -> Self {
+    pub(super) fn assemble(blocks: Blocks, threads: usize, tuning: Tuning) -> Self {
         Self(Arc::new(Shared {
-            slots,
+            blocks,
             threads,
+            cpus: Cpus::for_threads(threads),
             tuning,
-            jobs: AtomicUsize::new(0),
-            scratch: Budget::default(),
         }))
     }
 
     /// Copies `source` to the device, in the order of `stream`. When it returns the source is free
     /// again, and the end of the copy may still be in flight.
     ///
-    /// It waits for the stream's earlier work if `source` is pinned, or does not fit what busy
-    /// streams have left of half the ring. The driver may also wait for one of up to 256 KiB.
+    /// It waits for the stream's earlier work if `source` is pinned, is larger than half the ring,
+    /// or does not fit what other busy streams have left of it.
     ///
     /// # Errors
     /// [`ErrorKind::LengthMismatch`], [`ErrorKind::WrongDevice`] and [`ErrorKind::Capturing`]
@@ -97,7 +97,7 @@ impl Stager {
         if bytes == 0 {
             return Ok(());
         }
-        prefetch(source.as_ptr().addr(), bytes.min(self.tuning().upload_head));
+        prefetch(source.as_ptr().addr(), bytes.min(UPLOAD_HEAD));
         let mut submission = self.submission(stream)?;
         let device = destination.bind(&mut submission)?;
         let piece = Piece {
@@ -105,23 +105,13 @@ impl Stager {
             device,
             bytes,
         };
-        let left = match small::Upload::choose(self, &mut submission, &piece)? {
-            // SAFETY: the device memory is bound, and the source is borrowed for the call.
-            Some(way) => unsafe { way.run(self, submission, &piece) }?,
-            None => Some(submission),
-        };
-        let Some(submission) = left else {
-            return Ok(());
-        };
-        // SAFETY: as above.
+        // SAFETY: the device memory is bound, and the source is borrowed for the call.
         unsafe {
-            upload::run(
-                self,
-                submission,
-                stream,
-                &mut [piece.map(Source::Memory)],
-                None,
-            )
+            let Some(bound) = single::copy(self, submission, Direction::Up, &piece)? else {
+                return Ok(());
+            };
+            let piece = piece.map(|_| Source::Memory(Rows::of_slice(source)));
+            upload::run(self.job(bound), &[piece], &mut [], false)
         }
     }
 
@@ -132,7 +122,7 @@ impl Stager {
     /// As [`upload`](Self::upload), and [`ErrorKind::ReadOnly`].
     ///
     /// # Aborts
-    /// As [`Stream::scope`], if the destination is pinned or between 64 and 256 KiB.
+    /// As [`Stream::scope`], if the destination is pinned.
     pub fn download<T: Copy>(
         &self,
         stream: &Stream,
@@ -196,7 +186,7 @@ impl Stager {
         stream: &Stream,
         source: impl DeviceSource<T>,
         destination: *mut [T],
-        sink: fn(usize) -> Sink<'static>,
+        sink: fn(Rows) -> Sink<'static>,
     ) -> Result<()> {
         require_equal_lengths(destination.len(), source.elements(Token(())))?;
         let (address, bytes) = (
@@ -217,10 +207,20 @@ impl Stager {
         // SAFETY: the device memory is bound and holds valid elements, and the caller vouches for
         // the destination.
         unsafe {
-            match small::Download::choose(self, &mut submission, &piece)? {
-                Some(way) => way.run(submission, piece),
-                None => download::run(self, submission, stream, &mut [piece.map(sink)], None),
-            }
+            let Some(bound) = single::copy(self, submission, Direction::Down, &piece)? else {
+                return Ok(());
+            };
+            let piece = piece.map(|_| sink(Rows::of_slice(destination)));
+            download::run(self.job(bound), &[piece], &mut [])
+        }
+    }
+
+    fn job<'a>(&'a self, bound: Submission<'a>) -> Job<'a, 'a> {
+        Job {
+            stager: self,
+            bound,
+            watcher: None,
+            numbers: &[0],
         }
     }
 
@@ -248,23 +248,19 @@ impl Stager {
     }
 
     pub(super) fn device(&self) -> &Device {
-        self.0.slots.device()
+        self.0.blocks.device()
     }
 
-    pub(super) fn slots(&self) -> &Arc<Slots> {
-        &self.0.slots
+    pub(super) fn blocks(&self) -> &Blocks {
+        &self.0.blocks
+    }
+
+    pub(super) fn cpus(&self) -> Cpus {
+        self.0.cpus
     }
 
     pub(super) fn tuning(&self) -> &Tuning {
         &self.0.tuning
-    }
-
-    pub(super) fn scratch(&self) -> &Budget {
-        &self.0.scratch
-    }
-
-    pub(super) fn jobs(&self) -> &AtomicUsize {
-        &self.0.jobs
     }
 }
 
@@ -273,10 +269,7 @@ impl fmt::Debug for Stager {
         f.debug_struct("Stager")
             .field("device", self.device())
             .field("threads", &self.threads())
-            .field(
-                "pinned_bytes",
-                &(self.slots().count() * self.slots().slot_bytes()),
-            )
+            .field("pinned_bytes", &self.blocks().capacity())
             .finish()
     }
 }

@@ -1,158 +1,124 @@
-//! How many threads a job gets, and which kind of copy they use.
+//! How large a job's chunks are, how many threads it gets, and which kind of copy they use.
 #![forbid(unsafe_code)]
 
-use super::copy::{Copier, Stores};
+use super::copy::{Copier, Stores, can_demote};
 use crate::runtime::Direction;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
-/// The kinds of job that are tuned apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Work {
-    Up,
-    Down,
-    /// What a download turns into when its threads cannot keep up with the link.
-    DownLagging,
-    /// Into pages that are not there yet. Their faults, and not the link, set the speed.
-    DownFresh,
-}
+/// What the bus could have carried in the pause between two copy calls, on PCIe 5.
+const GAP: usize = 128 * KIB;
 
-impl Work {
-    pub fn direction(self) -> Direction {
-        match self {
-            Self::Up => Direction::Up,
-            Self::Down | Self::DownLagging | Self::DownFresh => Direction::Down,
+/// A copy's worth is cut into this many tasks, so that all the threads finish it together. Twice
+/// as many measured up to 5% slower.
+const TASKS: usize = 16;
+
+macro_rules! tuning {
+    ($($(#[$doc:meta])* $name:ident = $default:expr;)*) => {
+        /// The constants of the tuned path. `cuda-pinned bench staged-tuning` measures each.
+        #[derive(Clone, Debug)]
+        pub(super) struct Tuning {
+            $($(#[$doc])* pub $name: usize,)*
         }
-    }
+
+        impl Default for Tuning {
+            fn default() -> Self {
+                Self { $($name: $default,)* }
+            }
+        }
+
+        impl Tuning {
+            /// `None` if there is no such name.
+            #[cfg(feature = "__tuning")]
+            pub fn set(&mut self, name: &str, value: usize) -> Option<()> {
+                match name {
+                    $(stringify!($name) => self.$name = value,)*
+                    _ => return None,
+                }
+                Some(())
+            }
+        }
+    };
 }
 
-/// The constants of the tuned path. `cuda-pinned bench staged-tuning` measures each.
-#[derive(Clone, Debug)]
-pub(super) struct Tuning {
-    pub slot_bytes: usize,
-    /// The most slots that one job holds.
-    pub depth: usize,
-    /// A job is cut into this many chunks, unless they would be too small or too large.
-    pub chunks: usize,
-    pub least_chunk: usize,
-    /// The most bytes in one task.
-    pub grain: usize,
-    /// A job gets one worker for each so many bytes.
-    pub bytes_per_worker: usize,
-    /// Up to this size, copying an upload once more costs no more than leasing its source.
-    pub tiny_upload: usize,
-    /// Up to this size the driver puts an upload's bytes into its command, and a slot gains nothing.
-    pub plain_upload: usize,
-    /// Above that and up to this, an upload goes through one slot, with no pipeline.
-    pub small_upload: usize,
-    /// So much of an upload is fetched while the call makes its checks.
-    pub upload_head: usize,
-    /// Up to this size a download goes through one slot, with no pipeline.
-    pub small_download: usize,
-    /// Above that and below this, the driver's own staging of a download is the faster.
-    pub plain_download: usize,
-    /// This many threads fill the link coming down while they demote. More only cost CPU time.
-    pub download_threads: usize,
-    /// With fewer than that, a download of this size is faster on threads that do not demote.
-    pub large_download: usize,
-    /// It then takes this many, which fill the link and are too few to demote.
-    pub large_download_threads: usize,
+tuning! {
+    /// Up to this size a copy is one block and one CUDA call, on the calling thread.
+    small = 128 * KIB;
+    /// From this size a job has workers: one for each four of the smallest tasks.
+    least_shared = 512 * KIB;
+    /// From this size a job gains from workers that have to share their CPUs.
+    long_job = 128 * MIB;
+    /// Copies are this small where the CPUs and the GPU wait for each other, at one end of a job.
+    least_chunk = 256 * KIB;
+    /// They grow to this, since each copy call leaves the bus idle for a few microseconds.
+    most_chunk = 4 * MIB;
+    /// The most bytes that a job has in hand.
+    window = 24 * MIB;
+    /// The fewest bytes in a task.
+    least_task = 16 * KIB;
+    /// A copy engine serves one stream for as long as that has work, so a job lets its stream run
+    /// dry after this many bytes. Other streams' copies then get their turn.
+    burst = 48 * MIB;
     /// The widest vectors to use. Zero is `memcpy`.
-    pub vector_bits: usize,
-    /// An upload of this size goes round the ring often enough to push it out of the cores' caches.
-    pub large_upload: usize,
-    /// A large upload with this many threads uses ordinary stores. The CPU then runs a whole ring
-    /// ahead, so the GPU reads from the shared cache, which beats reading from memory.
-    pub cached_threads: usize,
-    /// Its last bytes are streamed all the same, since nothing comes after to push them out.
-    pub streaming_tail: usize,
-    /// A download with this many threads demotes. That halves each thread's speed, and without it
-    /// the link falls to half in some runs. Going back and forth is worse than either.
-    pub demoting_threads: usize,
-    /// It stops for good once its threads have been behind the link for this many chunks in a row,
-    /// which is more than one stall lines up. Slow cores cannot afford to demote.
-    pub lagging_chunks: usize,
-}
-
-impl Default for Tuning {
-    fn default() -> Self {
-        Self {
-            slot_bytes: 4 * MIB,
-            depth: 12,
-            chunks: 8,
-            least_chunk: 128 * KIB,
-            grain: 256 * KIB,
-            bytes_per_worker: 128 * KIB,
-            tiny_upload: KIB,
-            plain_upload: 24 * KIB,
-            small_upload: 256 * KIB,
-            upload_head: KIB,
-            small_download: 64 * KIB,
-            plain_download: 256 * KIB,
-            download_threads: 12,
-            large_download: 16 * MIB,
-            large_download_threads: 6,
-            vector_bits: 512,
-            large_upload: 128 * MIB,
-            cached_threads: 12,
-            streaming_tail: 32 * MIB,
-            demoting_threads: 8,
-            lagging_chunks: 16,
-        }
-    }
+    vector_bits = 512;
+    /// A job with this many workers demotes cache lines. That halves each thread's speed, and
+    /// spares the GPU going to memory or to a core for them.
+    demoting_workers = if can_demote() { 8 } else { usize::MAX };
+    /// A download stops demoting once its threads have been behind the bus for this many chunks in
+    /// a row, which is more than one stall lines up. Slow cores cannot afford to demote.
+    lagging_chunks = 16;
 }
 
 impl Tuning {
-    /// How many of the stager's `threads` a job of `bytes` may use.
-    pub fn threads(&self, work: Work, bytes: usize, threads: usize) -> usize {
-        match work {
-            Work::Down if threads >= self.download_threads => self.download_threads,
-            Work::Down if bytes >= self.large_download => threads.min(self.large_download_threads),
-            _ => threads,
+    /// The most workers that a job of `bytes` has use for.
+    pub fn workers(&self, bytes: usize) -> usize {
+        if bytes < self.least_shared {
+            return 0;
         }
+        bytes / 4 / self.least_task.max(1)
     }
 
-    /// For a copy that is followed by `left` more of a job's `bytes`.
-    pub fn copier(&self, work: Work, (bytes, left): (usize, usize), threads: usize) -> Copier {
-        let large = bytes >= self.large_upload;
-        let stores = match work {
-            Work::Up if large && threads >= self.cached_threads && left >= self.streaming_tail => {
-                return Copier::PLAIN;
-            }
-            Work::Down if threads >= self.demoting_threads => Stores::StreamingAndDemoting,
-            _ => Stores::Streaming,
+    /// The size for the next chunk, after `cut` bytes and with `left` to go.
+    pub fn chunk(
+        &self,
+        direction: Direction,
+        workers: usize,
+        (cut, left): (usize, usize),
+    ) -> usize {
+        let (wish, least) = match (direction, workers >= 3) {
+            // The bus should start early, as `early_copy` lets it, and the CPUs end soon after it.
+            (Direction::Up, true) => (self.most_chunk, 0),
+            (Direction::Down, true) => (left / 3, self.least_chunk),
+            // Here the CPUs are several times slower than the bus, so it is the other way round.
+            (Direction::Up, false) => (left / 4 * 3, self.least_chunk / 2),
+            (Direction::Down, false) => (cut.saturating_mul(3), self.least_chunk / 2),
+        };
+        wish.max(least).min(self.most_chunk)
+    }
+
+    /// The fewest bytes that are worth a copy call while the rest of their chunk is being filled.
+    /// The bus ends one such copy behind the CPUs, and loses the time of [`GAP`] between two.
+    pub fn early_copy(&self, (sent, left): (usize, usize)) -> usize {
+        let best = (sent + left).saturating_mul(GAP).isqrt();
+        (sent / 2).min(best).max(self.least_chunk)
+    }
+
+    /// The size of a task, in a chunk of a job of `total` bytes.
+    pub fn task(&self, direction: Direction, chunk: usize, total: usize) -> usize {
+        let copy = match direction {
+            Direction::Up => self.early_copy((total, 0)).min(chunk),
+            Direction::Down => chunk,
+        };
+        (copy / TASKS).max(self.least_task).max(1)
+    }
+
+    pub fn copier(&self, direction: Direction, workers: usize) -> Copier {
+        let stores = match (direction, workers >= self.demoting_workers) {
+            (Direction::Up, true) => Stores::DemotingDestination,
+            (Direction::Down, true) => Stores::DemotingSource,
+            (_, false) => Stores::Streaming,
         };
         Copier::widest(self.vector_bits, stores)
-    }
-
-    /// `None` if there is no such name.
-    #[cfg(feature = "__tuning")]
-    pub fn set(&mut self, name: &str, value: usize) -> Option<()> {
-        match name {
-            "slot_bytes" => self.slot_bytes = value,
-            "depth" => self.depth = value.max(2),
-            "chunks" => self.chunks = value.max(1),
-            "least_chunk" => self.least_chunk = value,
-            "grain" => self.grain = value,
-            "bytes_per_worker" => self.bytes_per_worker = value.max(1),
-            "tiny_upload" => self.tiny_upload = value,
-            "plain_upload" => self.plain_upload = value,
-            "small_upload" => self.small_upload = value,
-            "small_download" => self.small_download = value,
-            "plain_download" => self.plain_download = value,
-            "download_threads" => self.download_threads = value.max(1),
-            "large_download" => self.large_download = value,
-            "large_download_threads" => self.large_download_threads = value.max(1),
-            "upload_head" => self.upload_head = value,
-            "vector_bits" => self.vector_bits = value,
-            "large_upload" => self.large_upload = value,
-            "streaming_tail" => self.streaming_tail = value,
-            "demoting_threads" => self.demoting_threads = value,
-            "lagging_chunks" => self.lagging_chunks = value,
-            "cached_threads" => self.cached_threads = value,
-            _ => return None,
-        }
-        Some(())
     }
 }

@@ -1,115 +1,152 @@
-//! Leading an upload: fill slots, then send them in order.
+//! Leading an upload: fill blocks, then send them in order.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::Read;
+use std::panic::resume_unwind;
+use std::ptr;
 use std::sync::Arc;
-use std::{ptr, slice};
 
-use super::Stager;
-use super::chunk::{Segment, Shape};
-use super::file::{self, BLOCK};
-use super::pipeline::{self, Piece, Pipeline, Watcher, shape_of_memory};
-use super::slots::{Lease, Ticket};
-use super::tasks::{Batch, Task};
-use super::tuning::Work;
-use crate::error::{Error, Result};
+use super::blocks::Block;
+use super::chunk::{Cutter, Outline, Shape};
+use super::file::{self, Mapping, Opened, Reopened};
+use super::list::Piece;
+use super::pipeline::{self, Chunk, Failure, Job, Pipeline, Plan};
+use super::single::shape_of_memory;
+use super::source::{Handle, Source, read_from};
+use crate::error::Result;
+use crate::os::team::BatchId;
 use crate::runtime::Direction;
-use crate::transfer::{Event, Stream, Submission};
+use crate::trace::event;
+use crate::transfer::{Submission, Transfer};
 
-pub(super) enum Source<'a> {
-    Memory(usize),
-    File(&'a File, u64),
-    Reader(Box<dyn Read + 'a>),
-}
+/// Rows of a file that are shorter than this come out of a mapping. With a `pread` each, rows of
+/// 4 KiB measured a third of the speed, and rows of 32 KiB the same.
+const LONG_ROW: usize = 32 << 10;
 
-struct Filling {
-    segments: Vec<Segment>,
+/// The most chunks that are cut and not yet sent.
+const MOST_FILLING: usize = 32;
+
+struct Filling<'a> {
+    chunk: Arc<Chunk>,
+    /// The copies of its leading parts. Before the block, since dropping it waits for them.
+    work: Submission<'a>,
+    /// How many of those parts are filled, and how many sent.
+    parts: (usize, usize),
     /// `None` for pinned memory, which needs no filling.
-    slot: Option<Lease>,
-    batch: Arc<Batch>,
+    block: Option<Block>,
+    tasks: BatchId,
 }
 
-enum Sent {
-    Slot(Ticket),
-    Direct(Event),
+/// The host's side of an upload.
+struct Hosts<'env, 'r> {
+    sources: &'env [Piece<Source<'env>>],
+    outlines: &'env [Outline],
+    readers: &'env mut [Box<dyn Read + 'r>],
+    reopened: Option<Opened<'env, Reopened>>,
+    mapped: Opened<'env, Mapping>,
 }
 
 /// Runs an upload. The sources are free once it returns, and the copies are in stream order.
 ///
 /// # Safety
-/// Each piece's device memory is bound to `bound`, and each `Source::Memory` is valid and
+/// Each piece's device memory is bound to the job, and each `Source::Memory` is valid and
 /// unwritten for this call.
-pub(super) unsafe fn run<'a>(
-    stager: &'a Stager,
-    bound: Submission<'_>,
-    stream: &'a Stream,
-    pieces: &mut [Piece<Source<'a>>],
-    watcher: Option<&mut Watcher<'a>>,
+pub(super) unsafe fn run<'env>(
+    mut job: Job<'env, '_>,
+    sources: &'env [Piece<Source<'env>>],
+    readers: &'env mut [Box<dyn Read + '_>],
+    direct_io: bool,
 ) -> Result<()> {
-    let shape = |piece: &Piece<Source<'_>>| match piece.host {
-        Source::Memory(address) => shape_of_memory(stream, (address, piece.bytes), Direction::Up),
-        Source::File(_, offset) => Ok(Shape::Blocks(offset)),
-        Source::Reader(_) => Ok(Shape::Alone),
+    let mut asked: Option<(&File, bool)> = None;
+    let outline = |piece: &'env Piece<Source<'env>>| {
+        Ok(piece.outline(match piece.host {
+            Source::Memory(rows) => {
+                shape_of_memory(&mut job.bound, Direction::Up, rows, piece.bytes)?
+            }
+            Source::File(file, rows) if rows.is_contiguous() => {
+                asked.take_if(|(known, _)| !ptr::eq(*known, file));
+                match asked.get_or_insert_with(|| (file, direct_io || file::is_direct(file))) {
+                    (_, true) => Shape::Pages(rows.start),
+                    (_, false) => Shape::Bytes,
+                }
+            }
+            Source::File(..) => Shape::Bytes,
+            Source::Fill(size, align, _) => Shape::Elements { size, align },
+            Source::Reader(_) => Shape::Alone,
+        }))
     };
-    let shapes = pieces
-        .iter()
-        .map(|piece| Ok((piece.bytes, shape(piece)?)))
-        .collect::<Result<_>>()?;
-    // Out here, so that on every way out the slots go back only after the workers have left.
+    let outlines = sources.iter().map(outline).collect::<Result<Vec<_>>>()?;
+    let plan = Plan {
+        direction: Direction::Up,
+        cutter: Cutter::new(outlines.clone()),
+        threads: usize::MAX,
+    };
+    let mut hosts = Hosts {
+        sources,
+        outlines: &outlines,
+        readers,
+        reopened: direct_io.then(Opened::new),
+        mapped: Opened::new(),
+    };
+    // Out here, so that on every way out the blocks go back only after the workers have left.
     let mut filling = VecDeque::new();
-    pipeline::run(
-        (stager, Work::Up),
-        bound,
-        stream,
-        shapes,
-        watcher,
-        |pipeline| {
-            // SAFETY: the caller's promise, and `filling` outlives the workers.
-            unsafe { lead(pipeline, pieces, &mut filling) }
-        },
-    )
+    let ran = pipeline::run(job, plan, &Cell::new(0), |pipeline| {
+        // SAFETY: the caller's promise, and `filling` outlives the workers.
+        unsafe { lead(pipeline, &mut hosts, &mut filling) }
+    });
+    // A job that stops early does not wait for its stream: a block that is partly sent is parked.
+    for Filling { work, block, .. } in filling {
+        _ = block.map(|block| Transfer::<Block>::of(work, Ok(()), block));
+    }
+    ran.unwrap_or_else(|panic| resume_unwind(panic))
 }
 
 /// # Safety
-/// As [`run`]. `filling` and `pieces` outlive the pipeline's workers.
-unsafe fn lead<'a>(
-    pipeline: &mut Pipeline<'_, 'a>,
-    pieces: &mut [Piece<Source<'a>>],
-    filling: &mut VecDeque<Filling>,
+/// As [`run`]. `filling` outlives the pipeline's workers.
+unsafe fn lead<'env>(
+    pipeline: &mut Pipeline<'_, 'env>,
+    hosts: &mut Hosts<'env, '_>,
+    filling: &mut VecDeque<Filling<'env>>,
 ) -> Result<()> {
-    let mut sent = VecDeque::new();
+    // What is left of these at the end is parked, as any dropped transfer is.
+    let mut sent = VecDeque::<Transfer<Block>>::new();
     while pipeline.cutter.peek().is_some() || !filling.is_empty() {
         let mut moved = false;
-        while filling.front().is_some_and(|chunk| chunk.batch.is_done()) {
-            let chunk = filling.pop_front().expect("it was just seen");
-            // SAFETY: its tasks are done, and the pieces are the caller's.
-            sent.push_back(unsafe { send(pipeline, pieces, chunk) }?);
+        while (filling.front()).is_some_and(|next| pipeline.team.is_done(next.tasks))
+            && (filling[0].parts.1 > 0 || pipeline.may_send())
+        {
+            let next = filling.pop_front().expect("it was just seen");
+            // SAFETY: its tasks are done, and the sources are the caller's.
+            sent.extend(unsafe { send(pipeline, hosts, next) }?);
             moved = true;
         }
-        let next = pipeline.cutter.peek();
-        if next.is_some() && filling.len() + sent.len() >= pipeline.depth() {
-            let outcome = match sent.front() {
-                Some(Sent::Slot(ticket)) => pipeline.stager.slots().recall(ticket),
-                Some(Sent::Direct(event)) => event.poll(),
-                None => None,
-            };
-            if let Some(outcome) = outcome {
-                outcome.into_result()?;
-                sent.pop_front();
-                moved = true;
-            }
+        if let Some(oldest) = filling.front_mut() {
+            // SAFETY: it is the oldest chunk that is not sent, and `run` sees to its block.
+            moved |= unsafe { send_early(pipeline, oldest) }?;
+        }
         // A reader can block, and what it gives up cannot be put back, so all before it go first.
-        } else if (next != Some(Shape::Alone) || filling.is_empty())
-            && let Some((segments, slot)) = pipeline.next_chunk()?
-        {
+        let may_cut = match pipeline.cutter.peek() {
+            None => false,
+            Some(Shape::Alone) => filling.is_empty(),
+            Some(_) => filling.len() < MOST_FILLING,
+        };
+        if may_cut && let Some((chunk, block)) = pipeline.next_chunk()? {
+            let tasks = BatchId::default();
             filling.push_back(Filling {
-                segments,
-                slot,
-                batch: Arc::default(),
+                chunk,
+                work: Submission::new(pipeline.stream),
+                parts: (0, 0),
+                block,
+                tasks,
             });
-            // SAFETY: the chunk is new, and stays in `filling` until its batch is done.
-            unsafe { fill(pipeline, pieces, &filling[filling.len() - 1]) };
+            let newest = filling.back_mut().expect("it was just added");
+            // SAFETY: the chunk is new, and stays in `filling` until its tasks are done.
+            newest.tasks = unsafe { fill(pipeline, hosts, newest) };
+            moved = true;
+        } else if may_cut && sent.front().is_some_and(Transfer::is_done) {
+            pipeline.held -= sent.pop_front().expect("it was just seen").wait()?.bytes;
             moved = true;
         }
         pipeline.turn(moved)?;
@@ -118,110 +155,119 @@ unsafe fn lead<'a>(
 }
 
 /// # Safety
-/// The chunk is the cutter's, and it and `pieces` stay until its batch is done or the workers
-/// have left.
-unsafe fn fill<'a>(pipeline: &Pipeline<'_, 'a>, pieces: &mut [Piece<Source<'a>>], chunk: &Filling) {
-    let Filling {
-        segments,
-        slot: Some(slot),
-        batch,
-    } = chunk
-    else {
-        return;
+/// As [`run`]. The chunk is new, and its block stays until its tasks are done or the workers have
+/// left.
+unsafe fn fill<'env>(
+    pipeline: &mut Pipeline<'_, 'env>,
+    hosts: &mut Hosts<'env, '_>,
+    Filling { chunk, block, .. }: &Filling<'_>,
+) -> BatchId {
+    let (Some(block), first) = (block.as_ref().map(|b| b.address), chunk.segments[0]) else {
+        return BatchId::default();
     };
-    for segment in segments {
-        let to = slot.address() + segment.in_slot;
-        match &mut pieces[segment.piece].host {
-            Source::Memory(address) => {
-                slot.taint();
-                // SAFETY: the segment lies in its piece, and has its part of the slot to itself.
-                unsafe { pipeline.post_copy(*address + segment.offset, to, segment.bytes, batch) };
-            }
-            &mut Source::File(file, start) => {
-                let lead_in = segment.in_slot % BLOCK;
-                let (offset, needed) = (
-                    start + segment.offset as u64 - lead_in as u64,
-                    lead_in + segment.bytes,
-                );
-                for at in (0..needed).step_by(pipeline.grain) {
-                    let least = pipeline.grain.min(needed - at);
-                    let task = Task::Read {
-                        from: (file, offset + at as u64),
-                        to: to - lead_in + at,
-                        bytes: (least, least.next_multiple_of(BLOCK)),
-                        skipped: lead_in.saturating_sub(at),
-                        position: segment.position + at.saturating_sub(lead_in) as u64,
-                    };
-                    // SAFETY: the cutter keeps the whole blocks around the segment for it, and the
-                    // grain is a multiple of a block, so tasks do not meet.
-                    unsafe { pipeline.post(task, batch) };
-                }
-            }
-            Source::Reader(reader) => {
-                let start = ptr::with_exposed_provenance_mut::<u8>(slot.address());
-                // SAFETY: the segment has the slot to itself, from its start, and any padding that
-                // was left there is zeroed before it is seen as bytes.
-                let buffer = unsafe {
-                    if slot.untaint() {
-                        start.write_bytes(0, slot.bytes());
-                    }
-                    slice::from_raw_parts_mut(start, segment.bytes)
-                };
-                let read = |done| reader.read(&mut buffer[done..]);
-                if let Err((done, error)) =
-                    file::repeat(segment.bytes, io::ErrorKind::UnexpectedEof, read)
-                {
-                    batch.fail(
-                        segment.position + done as u64,
-                        Error::from_io("read", error),
+    if let Source::Reader(index) = hosts.sources[first.piece].host {
+        // SAFETY: the segment has the block to itself, from its start.
+        let read = unsafe { read_from(&mut hosts.readers[index], block, first.bytes) };
+        if let Err((done, error)) = read {
+            let (at, call) = ((0, done), "read");
+            chunk.fail(Failure { at, call, error });
+        }
+        return BatchId::default();
+    }
+    let (device, sources, outlines) = (pipeline.stager.device(), hosts.sources, hosts.outlines);
+    let tools = (device.runtime(), pipeline.copier());
+    let mut handle = |piece: usize| match (&sources[piece].host, &mut hosts.reopened) {
+        (&Source::File(file, rows), Some(reopened)) if rows.is_contiguous() => {
+            Handle::Direct(reopened.get(file, || {
+                let reopened = Reopened::new(file);
+                if reopened.is_none() {
+                    event!(
+                        INFO,
+                        device,
+                        "falling back on the page cache",
+                        files = 1usize
                     );
                 }
-            }
+                reopened
+            }))
         }
-    }
+        (&Source::File(file, rows), _) if rows.row < LONG_ROW => {
+            Handle::Mapped(hosts.mapped.get(file, || Mapping::to_read(tools.0, file)))
+        }
+        _ => Handle::Callers,
+    };
+    let handles = Vec::from_iter(chunk.segments.iter().map(|segment| handle(segment.piece)));
+    pipeline.share_out(chunk, move |chunk, index, part| {
+        let piece = (&outlines[part.piece], &handles[index]);
+        // SAFETY: parts share no page, an element belongs to the part that it starts in, and the
+        // caller keeps the block and vouches for the source.
+        let loaded = unsafe { sources[part.piece].host.load(tools, piece, (block, part)) };
+        if let Err((done, error)) = loaded {
+            let at = (index, part.offset - chunk.segments[index].offset + done);
+            let call = "pread";
+            chunk.fail(Failure { at, call, error });
+        }
+    })
 }
 
-/// Sends a chunk, or as much of it as is good before failing.
+/// Sends the leading parts of a chunk that is still being filled, if enough of them are ready.
 ///
 /// # Safety
-/// As [`run`], and the chunk's batch is done.
+/// As [`run`]. All chunks before this one are sent, and its block outlives its work.
+unsafe fn send_early(pipeline: &mut Pipeline<'_, '_>, filling: &mut Filling<'_>) -> Result<bool> {
+    let (chunk, (filled, sent)) = (&filling.chunk, &mut filling.parts);
+    *filled = chunk.leading_parts(*filled);
+    let enough = pipeline.stager.tuning().early_copy(pipeline.place());
+    let is_due = (*filled - *sent) * chunk.parts.step >= enough && *filled < chunk.parts.count;
+    let Some(block) = filling
+        .block
+        .as_ref()
+        .filter(|_| is_due && !chunk.has_failed())
+    else {
+        return Ok(false);
+    };
+    if *sent == 0 && !pipeline.may_send() {
+        return Ok(false);
+    }
+    let ready = chunk.parts.get(&chunk.segments, *sent..*filled);
+    let segments = Vec::from_iter(ready.map(|(_, segment)| segment));
+    // SAFETY: the tasks of these parts have ended, and later ones write only behind them.
+    let enqueued = unsafe { pipeline.send(&mut filling.work, block, &segments) };
+    filling.work.step_out();
+    enqueued?;
+    pipeline.count(&segments);
+    *sent = *filled;
+    Ok(true)
+}
+
+/// Sends the rest of a chunk, or as much of it as is good before failing.
+///
+/// # Safety
+/// As [`run`], and the chunk's tasks are done.
 unsafe fn send(
     pipeline: &mut Pipeline<'_, '_>,
-    pieces: &[Piece<Source<'_>>],
-    chunk: Filling,
-) -> Result<Sent> {
-    let Filling {
-        mut segments,
-        slot,
-        batch,
-    } = chunk;
-    let failure = batch.take_failure();
-    if let Some((good, _)) = failure {
-        segments.retain_mut(|segment| {
-            segment.bytes = good
-                .saturating_sub(segment.position)
-                .min(segment.bytes as u64) as usize;
-            segment.bytes > 0
-        });
-    }
-    let sent = match slot {
-        Some(slot) => {
-            // SAFETY: the tasks are done, and the lease cools until the event.
-            let (slot, event) = unsafe { pipeline.send(pieces, &segments, slot) }?;
-            Sent::Slot(slot.cool(event))
+    hosts: &Hosts<'_, '_>,
+    mut filling: Filling<'_>,
+) -> Result<Option<Transfer<Block>>> {
+    let chunk = &filling.chunk;
+    let failure = pipeline.failure(chunk);
+    let good = failure.as_ref().map_or(&chunk.segments, |(good, _)| good);
+    let rest = chunk.parts.get(good, filling.parts.1..chunk.parts.count);
+    let segments = Vec::from_iter(rest.map(|(_, segment)| segment));
+    let sent = match (&filling.block, &hosts.sources[chunk.segments[0].piece].host) {
+        (Some(block), _) => {
+            // SAFETY: the segments are the block's, and its tasks are done.
+            let enqueued = unsafe { pipeline.send(&mut filling.work, block, &segments) };
+            let block = filling.block.expect("it was just seen");
+            Some(pipeline.close(filling.work, enqueued, block)?)
         }
-        None => {
-            let piece = &pieces[segments[0].piece];
-            let Source::Memory(address) = piece.host else {
-                unreachable!("only memory is pinned")
-            };
+        (None, Source::Memory(rows)) => {
             // SAFETY: the caller says that the memory is valid and unwritten for the job.
-            Sent::Direct(unsafe { pipeline.send_direct(piece, address, segments[0]) }?)
+            unsafe { pipeline.send_pinned(segments[0], rows.start) }?;
+            None
         }
+        (None, _) => unreachable!("only memory is pinned"),
     };
-    pipeline.done += segments
-        .iter()
-        .map(|segment| segment.bytes as u64)
-        .sum::<u64>();
+    pipeline.count(&segments);
     failure.map_or(Ok(sent), |(_, error)| Err(error))
 }

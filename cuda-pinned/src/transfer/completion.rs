@@ -113,6 +113,8 @@ struct State<F> {
     finished: VecDeque<Load>,
     /// A thread has several if a destructor reclaims, the innermost last.
     releasing: Vec<Releasing>,
+    /// How many threads wait for one of those to be dropped.
+    reclaimers: usize,
     dependants: BTreeMap<u64, Waker>,
     watcher: Worker,
     releaser: Worker,
@@ -135,6 +137,7 @@ impl<F> Default for Completion<F> {
             waiters: (0, 0),
             finished: VecDeque::new(),
             releasing: Vec::new(),
+            reclaimers: 0,
             dependants: BTreeMap::new(),
             watcher: Worker::Absent,
             releaser: Worker::Absent,
@@ -470,7 +473,10 @@ impl<F: Fence> Completion<F> {
         if let Some(at) = state.releasing.iter().rposition(|load| load.thread == me) {
             state.releasing.remove(at);
         }
-        self.released.notify_all();
+        // A notification is a system call, even with nobody to hear it.
+        if state.reclaimers > 0 {
+            self.released.notify_all();
+        }
         state
     }
 
@@ -495,7 +501,9 @@ impl<F: Fence> Completion<F> {
             if let Some(index) = candidates.position(|load| wanted(load.pool)) {
                 state = self.drop_load(state, index);
             } else if may_wait && state.releasing.iter().any(will_end) {
+                state.reclaimers += 1;
                 state = unpoisoned(self.released.wait(state));
+                state.reclaimers -= 1;
             } else {
                 break;
             }

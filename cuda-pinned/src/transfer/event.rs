@@ -154,7 +154,7 @@ impl Event {
         self.0.as_ref().map(|marker| &marker.device)
     }
 
-    pub(super) fn place(&self) -> (u64, u64) {
+    pub(crate) fn place(&self) -> (u64, u64) {
         self.0.as_ref().map_or((0, 0), |marker| marker.place)
     }
 

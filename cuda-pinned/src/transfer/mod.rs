@@ -15,7 +15,6 @@ mod models;
 mod owned;
 mod parking;
 mod scope;
-mod scratch;
 mod stream;
 mod submission;
 
@@ -29,7 +28,6 @@ pub use owned::{EventFuture, Opaque, Readable, Transfer, Upload};
 pub(crate) use parking::reclaim;
 pub(crate) use parking::{PoolWatch, reclaim_for_pool};
 pub use scope::Scope;
-pub(crate) use scratch::{Budget, Scratch};
 pub use stream::{Stream, WaitMode};
 #[cfg(feature = "cudarc")]
 pub(crate) use submission::Guard;

@@ -70,6 +70,19 @@ impl<B: Send + 'static, A> Transfer<B, A> {
         // Declared after `buffer`, so a panic waits for the stream before it drops the buffer.
         let mut submission = Submission::new(stream);
         let enqueued = enqueue(&mut submission, &mut buffer);
+        Self::of(submission, enqueued, buffer)
+    }
+
+    /// Ends a submission whose work uses `buffer`, as [`Submission::finish`] does.
+    pub(crate) fn of(
+        submission: Submission<'_>,
+        enqueued: Result<()>,
+        buffer: B,
+    ) -> Result<Self, Failed<B>>
+    where
+        B: Cargo,
+    {
+        let device = submission.device();
         match submission.finish(enqueued) {
             Ok(in_flight) => Ok(Self::new(in_flight, buffer)),
             Err(Stopped {
@@ -80,7 +93,7 @@ impl<B: Send + 'static, A> Transfer<B, A> {
                 error,
                 settled: false,
             }) => {
-                stream.device().count_leak(buffer.cargo_bytes(Token(())));
+                device.count_leak(buffer.cargo_bytes(Token(())));
                 mem::forget(buffer);
                 Err(Failed::leaked(error))
             }

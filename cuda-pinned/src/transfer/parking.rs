@@ -2,18 +2,17 @@
 #![forbid(unsafe_code)]
 
 use std::mem;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
 use super::completion::{Completion, Fence, Load, Waiter};
 use super::event::destroy_spare_events;
 use super::submission::InFlight;
-use super::{Event, Outcome, Stream};
+use super::{Event, Outcome};
 use crate::device::{Device, Driver};
 use crate::memory::PoolId;
 use crate::os::backoff::LONGEST_SLEEP;
-use crate::sync::unpoisoned;
 
 fn completion(driver: &Driver) -> Arc<Completion<Event>> {
     driver.extensions.get()
@@ -99,49 +98,6 @@ impl InFlight {
     }
 }
 
-/// The latest work that a stream detached with [`Stream::detach_small`].
-#[derive(Default)]
-pub(super) struct Latest(Mutex<Option<InFlight>>);
-
-/// Parked while a [`Latest`] holds work, to see to whatever work it holds by then.
-struct Relief(Arc<Latest>);
-
-impl Drop for Relief {
-    fn drop(&mut self) {
-        let latest = unpoisoned(self.0.0.lock()).take();
-        match latest {
-            Some(InFlight { event, kept }) if event.is_done() => drop(Parked {
-                event,
-                bytes: kept.bytes,
-                value: Some(kept),
-            }),
-            Some(pending) => pending.detach(),
-            None => {}
-        }
-    }
-}
-
-impl Stream {
-    /// As [`InFlight::detach`], for work of a few microseconds. In a run of such calls each lets go
-    /// of the one before, on this thread. Handing every one to the releaser measured a tenth of
-    /// its time, in cache lines that go back and forth.
-    pub(crate) fn detach_small(&self, work: InFlight) {
-        let event = work.event.clone();
-        let before = unpoisoned(self.latest().0.lock()).replace(work);
-        match before {
-            None => {
-                let value = Box::new(Relief(Arc::clone(self.latest())));
-                completion_to_park(self.device().driver())
-                    .release_at(&event, Load { pool: None, value });
-            }
-            Some(before)
-                if before.event.has_passed() == Some(true) && !before.kept.holds_a_last_owner() => {
-            }
-            Some(before) => before.detach(),
-        }
-    }
-}
-
 /// A task's wait for one event.
 #[derive(Default)]
 pub(super) struct Watch(Option<Waiter>);
@@ -214,8 +170,6 @@ impl Drop for PoolWatch {
 /// Drops all the parked memory whose stream has passed, and the events kept for reuse.
 pub(crate) fn reclaim(driver: &Arc<Driver>) {
     if !driver.has_forked() {
-        // Twice, since a `Relief` that another thread had in hand may have parked its work anew.
-        completion(driver).reclaim(None);
         completion(driver).reclaim(None);
         driver.opened().iter().for_each(destroy_spare_events);
     }

@@ -3,7 +3,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::{fmt, mem, ptr};
 
-use super::parking::Latest;
 use super::{Event, Outcome, Stopped};
 use crate::device::{Cuda, Device};
 use crate::error::{CudaError, Error, ErrorKind, Failed, Result, insist};
@@ -44,7 +43,6 @@ struct Queue {
     id: u64,
     /// The number of events recorded. Held while recording, so that numbers follow stream order.
     recorded: Mutex<u64>,
-    latest: Arc<Latest>,
     /// What keeps a wrapped stream alive, in a mutex that is never locked. `None` for our own.
     owner: Option<Mutex<Box<dyn Send>>>,
 }
@@ -98,7 +96,6 @@ impl Stream {
             raw,
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             recorded: Mutex::new(0),
-            latest: Arc::default(),
             owner: owner.map(Mutex::new),
         };
         Self {
@@ -159,10 +156,6 @@ impl Stream {
 
     pub(crate) fn takes_batches(&self) -> bool {
         self.raw() != RawStream::LEGACY && self.device().runtime().has_batch_copy()
-    }
-
-    pub(super) fn latest(&self) -> &Arc<Latest> {
-        &self.queue.latest
     }
 
     pub(crate) fn wait_mode(&self) -> WaitMode {

@@ -4,7 +4,7 @@ use std::mem;
 use std::sync::Arc;
 
 use super::sealed::{Bind, Token};
-use super::{Event, Outcome, Scratch, Stream, WaitMode};
+use super::{Event, Outcome, Stream, WaitMode};
 use crate::device::{Cuda, Device, Lease, Region};
 use crate::error::{Error, ErrorKind, Result, insist};
 use crate::memory::{DeviceView, Pinned};
@@ -16,8 +16,6 @@ use crate::runtime::{Direction, RawStream, Runtime, Status};
 pub(crate) struct Kept {
     leases: Vec<Lease>,
     owners: Vec<Arc<dyn Send + Sync>>,
-    /// Apart from the owners, since any thread may free it at any time.
-    scratch: Option<Scratch>,
     /// What a leak of the owners would lose.
     pub bytes: usize,
 }
@@ -41,9 +39,6 @@ impl Kept {
             self.leases.reserve(self.leases.len());
         }
         self.leases.extend(other.leases);
-        if let Some(scratch) = other.scratch {
-            self.add(Arc::new(scratch), 0);
-        }
         other
             .owners
             .into_iter()
@@ -52,7 +47,7 @@ impl Kept {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.owners.is_empty() && self.leases.is_empty() && self.scratch.is_none()
+        self.owners.is_empty() && self.leases.is_empty()
     }
 
     /// Whether dropping this would release something, as far as can be told without a lock.
@@ -172,14 +167,6 @@ impl<'a> Submission<'a> {
     /// Keeps `owner` alive until the work has ended.
     pub(crate) fn keep(&mut self, owner: Arc<dyn Send + Sync>, bytes: usize) {
         self.kept.add(owner, bytes);
-    }
-
-    /// Keeps `scratch` until the work has ended, and gives its address. Once only.
-    pub(crate) fn keep_scratch(&mut self, scratch: Scratch) -> usize {
-        assert!(self.kept.scratch.is_none(), "the scratch may be in use");
-        let (address, bytes) = self.kept.scratch.insert(scratch).range();
-        self.kept.bytes = self.kept.bytes.saturating_add(bytes);
-        address
     }
 
     #[cfg(feature = "cudarc")]
@@ -352,6 +339,11 @@ impl<'a> Submission<'a> {
             event,
             kept: mem::take(&mut self.kept),
         })
+    }
+
+    /// Ends a submission whose work is known to have ended.
+    pub(crate) fn ended(mut self) {
+        self.started = false;
     }
 
     /// Ends the submission, and waits for it.

@@ -24,6 +24,7 @@ cases![
     gpu(owned_transfers_take_slices_in_every_mode),
     gpu(scopes_take_views),
     gpu(the_stager_takes_slices_in_every_mode),
+    gpu(a_column_shard_goes_into_one_slice),
     gpu(gather_takes_slices),
     gpu(image_copies_take_slices),
     gpu(a_copy_follows_the_allocation_in_every_mode),
@@ -183,6 +184,31 @@ fn the_stager_takes_slices_in_every_mode(rig: &Rig) -> Outcome {
             }
         }
         Ok(())
+    })
+}
+
+fn a_column_shard_goes_into_one_slice(rig: &Rig) -> Outcome {
+    let (stager, stream) = (Stager::new(rig.device())?, Stream::new(rig.device())?);
+    let (matrix, columns) = (
+        data::random::<u32>(4096 * 300, 4),
+        Layout::<u32>::packed(4096, 300)?.crop(1024..2048, ..)?,
+    );
+    let shard = Vec::from_iter(matrix.chunks(4096).map(|row| &row[1024..2048])).concat();
+    in_every_mode(|home| {
+        let mut dev = home.alloc_zeros::<u32>(shard.len())?;
+        stager
+            .uploads(&stream)
+            .slice_2d(&matrix, columns, &mut dev)
+            .run()?;
+        data::compare(&contents(home, &dev)?, &shard)?;
+        let mut back = matrix.clone();
+        back.chunks_mut(4096)
+            .for_each(|row| row[1024..2048].fill(0));
+        stager
+            .downloads(&stream)
+            .slice_2d(&dev, &mut back, columns)
+            .run()?;
+        Ok(data::compare(&back, &matrix)?)
     })
 }
 

@@ -74,11 +74,6 @@ pub fn lend_in_a_scope(run: &Run) -> Result<()> {
     })
 }
 
-/// The driver's own download is given the caller's memory.
-pub fn stage_by_the_plain_calls(run: &Run) -> Result<()> {
-    stage(run, vec![0; 80 << 10], vec![0; 80 << 10])
-}
-
 pub fn stage_pinned_slices(run: &Run) -> Result<()> {
     stage(run, alloc(&run.gpu, STAGED)?, alloc(&run.gpu, STAGED)?)
 }

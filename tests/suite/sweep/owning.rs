@@ -17,6 +17,7 @@ use cuda_pinned_rig::data;
 
 use super::Run;
 use crate::fixture::{PAGE, block_on};
+use crate::staging_files::{contents, file_of};
 
 pub const LEN: usize = 256;
 const LONG: Duration = Duration::from_secs(20);
@@ -265,12 +266,96 @@ pub fn stage_small_slices(run: &Run) -> Result<()> {
     stage(run, vec![0; LEN], vec![0; LEN])
 }
 
-pub fn stage_as_a_batch(run: &Run) -> Result<()> {
-    stage(run, vec![0; 4 << 10], vec![0; 4 << 10])
+pub fn stage_through_one_block(run: &Run) -> Result<()> {
+    stage(run, vec![0; 80 << 10], vec![0; 80 << 10])
 }
 
-pub fn stage_through_one_slot(run: &Run) -> Result<()> {
-    stage(run, vec![0; 28 << 10], vec![0; 28 << 10])
+/// An element that is larger than the ring gets no block of it.
+pub fn stage_through_ordinary_memory(run: &Run) -> Result<()> {
+    let (stream, dev) = (
+        Stream::new(&run.gpu)?,
+        DeviceBuf::<[[u8; PAGE]; 8]>::zeroed(&run.gpu, 2)?,
+    );
+    let stager = Stager::builder(&run.gpu).pinned_bytes(4 * PAGE).build()?;
+    run.attempt(|| {
+        let bytes = fresh(16 * PAGE);
+        let elements = bytemuck::cast_slice(&bytes);
+        run.delay(&stream)?;
+        let fill = |first, out: &mut [_]| out.copy_from_slice(&elements[first..][..out.len()]);
+        stager.uploads(&stream).fill(&dev, fill).run()?;
+        expect(run, &stream, &dev.as_bytes(), &bytes)
+    })
+}
+
+pub fn stage_rows_and_fills(run: &Run) -> Result<()> {
+    let ((stream, dev), stager) = (setup(run, 3 * LEN)?, stager(run)?);
+    let (part, rows) = (
+        |index| dev.slice(index * LEN..(index + 1) * LEN),
+        Layout::<u8>::new(LEN / 2, 2, LEN)?,
+    );
+    run.attempt(|| {
+        let (bytes, mut back) = (fresh(2 * LEN), vec![0u8; 2 * LEN]);
+        let (file, packed) = (
+            file_of(&bytes).unwrap(),
+            [&bytes[..LEN / 2], &bytes[LEN..][..LEN / 2]].concat(),
+        );
+        run.delay(&stream)?;
+        stager
+            .uploads(&stream)
+            .slice_2d(&bytes, rows, part(0)?)
+            .file_2d(&file, 0, rows, part(1)?)
+            .fill(part(2)?, |first, out| {
+                out.copy_from_slice(&packed[first..][..out.len()])
+            })
+            .run()?;
+        stager
+            .downloads(&stream)
+            .slice_2d(part(1)?, &mut back, rows)
+            .run()?;
+        assert_eq!(back[LEN..][..LEN / 2], packed[LEN / 2..]);
+        expect(run, &stream, &dev, &packed.repeat(3))
+    })
+}
+
+/// Enough pieces, and far enough apart, for the gather kernel.
+pub fn stage_many_pieces(run: &Run) -> Result<()> {
+    let ((stream, dev), stager) = (setup(run, 2 * LEN)?, stager(run)?);
+    run.attempt(|| {
+        let (bytes, mut back) = (fresh(LEN), vec![0; LEN]);
+        let (mut up, mut down) = (stager.uploads(&stream), stager.downloads(&stream));
+        for (index, (from, to)) in bytes.chunks(2).zip(back.chunks_mut(2)).enumerate() {
+            let view = dev.slice(4 * index..4 * index + 2)?;
+            up.slice(from, view.clone());
+            down.slice(view, to);
+        }
+        run.delay(&stream)?;
+        up.run().and_then(|()| down.run())?;
+        drop(down);
+        assert_eq!(back, bytes);
+        Ok(())
+    })
+}
+
+pub fn stage_to_new_files(run: &Run) -> Result<()> {
+    let ((stream, dev), stager) = (setup(run, LEN)?, stager(run)?);
+    run.attempt(|| {
+        let (bytes, files) = (fresh(LEN), [(); 2].map(|()| tempfile::tempfile().unwrap()));
+        stager.upload(&stream, &bytes, &dev)?;
+        let ran = stager
+            .downloads(&stream)
+            .file(&dev, &files[0], 0)
+            .file(&dev, &files[1], 0)
+            .run();
+        let done = ran.as_ref().map_or_else(
+            |error| error.transferred().unwrap_or(0) as usize,
+            |()| 2 * LEN,
+        );
+        assert_eq!(
+            files.map(|file| contents(&file).unwrap()).concat(),
+            bytes.repeat(2)[..done]
+        );
+        ran
+    })
 }
 
 pub fn stage_jobs(run: &Run) -> Result<()> {

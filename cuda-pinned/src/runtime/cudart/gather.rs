@@ -8,9 +8,7 @@ use cuda_pinned_sys::v13::{cudaMemcpyAttributes, cudaMemcpySrcAccessOrder as Ord
 
 use super::{Cudart, check, output_address};
 use crate::error::CudaError;
-use crate::runtime::gather::{
-    Entry, GatherCalls, LARGE_TABLE, Launch, RawKernel, Reads, SMALL_TABLE,
-};
+use crate::runtime::gather::{Entry, GatherCalls, LARGE_TABLE, Launch, RawKernel, SMALL_TABLE};
 use crate::runtime::{Direction, RawStream, Status};
 
 const PTX: &str = concat!(include_str!("../../../kernels/gather.ptx"), "\0");
@@ -90,21 +88,16 @@ impl GatherCalls for Cudart {
         to: &mut [u64],
         from: &mut [u64],
         bytes: &mut [usize],
-        reads: Reads,
         stream: RawStream,
     ) -> Status {
         let call = self.driver()?.cuMemcpyBatchAsync;
         let mut attributes = cudaMemcpyAttributes {
-            srcAccessOrder: match reads {
-                Reads::InStreamOrder => Order::cudaMemcpySrcAccessOrderStream,
-                Reads::DuringTheCall => Order::cudaMemcpySrcAccessOrderDuringApiCall,
-            },
+            srcAccessOrder: Order::cudaMemcpySrcAccessOrderStream,
             ..Default::default()
         };
         let (mut applies_from, mut failed_at) = (0, 0);
         // SAFETY: the lists are of one length, and one set of attributes covers them from the
-        // start. The caller keeps every range alive until its live stream has passed this, or for
-        // sources as long as `reads` says.
+        // start. The caller keeps every range alive until its live stream has passed this.
         check(unsafe {
             call.ok_or(CudaError::NotSupported)?(
                 to.as_mut_ptr(),

@@ -36,6 +36,9 @@ impl<'a> Worker<'a> {
         200 lend_to_a_kernel,
         500 stage,
         100 stage_a_job,
+        100 stage_rows,
+        100 stage_a_fill,
+        10 stage_many_pieces,
         40 cancel_a_job,
         300 fill_a_slot,
         200 gather,
@@ -182,6 +185,45 @@ impl<'a> Worker<'a> {
             .writer(source, &mut written)
             .run()?;
         Ok(data::compare(&written, &self.model[range])?)
+    }
+
+    fn stage_rows(&mut self) -> Outcome {
+        let (width, height) = (self.rng.usize(1..300), self.rng.usize(1..40));
+        let layout = Layout::<u8>::new(width, height, width + self.rng.usize(..99))?;
+        let (stager, bytes) = (&self.shared.stager, self.noise(layout.end()));
+        let packed = |bytes: &[u8]| {
+            Vec::from_iter(bytes.chunks(layout.pitch()).map(|row| &row[..width])).concat()
+        };
+        let (target, (range, source)) = (self.target(&packed(bytes)), self.place(width * height));
+        let (stream, mut back) = (self.stream(), bytes.to_vec());
+        stager
+            .uploads(stream)
+            .slice_2d(bytes, layout, target)
+            .run()?;
+        stager
+            .downloads(stream)
+            .slice_2d(source, &mut back, layout)
+            .run()?;
+        Ok(data::compare(&packed(&back), &self.model[range])?)
+    }
+
+    fn stage_a_fill(&mut self) -> Outcome {
+        let (stager, len) = (&self.shared.stager, self.len());
+        let bytes = self.noise(len);
+        let fill = |first, out: &mut [u8]| out.copy_from_slice(&bytes[first..][..out.len()]);
+        let target = self.target(bytes);
+        Ok(stager.uploads(self.stream()).fill(target, fill).run()?)
+    }
+
+    fn stage_many_pieces(&mut self) -> Outcome {
+        let stream = self.stream().clone();
+        let mut job = self.shared.stager.uploads(&stream);
+        for _ in 0..self.rng.usize(100..200) {
+            let len = self.rng.usize(..100);
+            let bytes = self.noise(len);
+            job.slice(bytes, self.target(bytes));
+        }
+        Ok(job.run()?)
     }
 
     fn cancel_a_job(&mut self) -> Outcome {

@@ -1,5 +1,7 @@
 //! A ring that producers fill in place.
 
+mod slots;
+
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
@@ -7,8 +9,8 @@ use std::time::Duration;
 use std::{fmt, ptr, slice};
 
 use bytemuck::Pod;
+use slots::{Lease, Slots};
 
-use super::slots::{Lease, Slots};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::memory::{AllocOptions, layout_of};
@@ -48,6 +50,20 @@ impl<T: Pod> Ring<T> {
     /// [`ErrorKind::InvalidArgument`] if the ring would hold no bytes, and otherwise as
     /// [`alloc`](crate::alloc).
     pub fn new(device: &Device, slots: usize, slot_len: usize) -> Result<Self> {
+        Self::with_options(device, slots, slot_len, &AllocOptions::new())
+    }
+
+    /// As [`new`](Self::new), with memory that is made as `options` say. Their alignment is every
+    /// slot's.
+    ///
+    /// # Errors
+    /// As [`new`](Self::new), and [`ErrorKind::InvalidArgument`] for a bad option.
+    pub fn with_options(
+        device: &Device,
+        slots: usize,
+        slot_len: usize,
+        options: &AllocOptions,
+    ) -> Result<Self> {
         let slot = layout_of::<T>(slot_len)?;
         if slots == 0 || slot.size() == 0 {
             let message = format!(
@@ -56,13 +72,13 @@ impl<T: Pod> Ring<T> {
             );
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
-        let slot = slot.align_to(SMALL_PAGE).map_err(|_| {
+        let slot = options.aligned(slot)?.align_to(SMALL_PAGE).map_err(|_| {
             Error::new(
                 ErrorKind::TooLarge,
                 format!("a slot of {slot_len} elements is too large"),
             )
         })?;
-        let slots = Slots::new(device, slots, slot, &AllocOptions::new())?;
+        let slots = Slots::new(device, slots, slot, options)?;
         Ok(Self {
             slots,
             slot_len,
@@ -85,7 +101,7 @@ impl<T: Pod> Ring<T> {
     pub fn acquire_timeout(&self, timeout: Duration) -> Result<Slot<T>> {
         let mut backoff = Backoff::new();
         loop {
-            if let Some(lease) = self.slots.take(0)? {
+            if let Some(lease) = self.slots.take()? {
                 return Ok(Slot {
                     lease,
                     len: self.slot_len,
@@ -144,7 +160,7 @@ impl<T: Pod> Slot<T> {
         let mut submission = Submission::new(stream);
         let wanted = destination.elements(Token(()));
         let enqueued = match self.get(..wanted) {
-            // SAFETY: below, the lease cools until the copy has ended, or is lost.
+            // SAFETY: below, the slot is kept until the copy has ended, or is lost.
             Some(filled) => unsafe { submission.copy_slice(Direction::Up, filled, destination) },
             None => {
                 let message = format!(
@@ -161,7 +177,8 @@ impl<T: Pod> Slot<T> {
         } = self;
         match lease.submitted(submission.finish(enqueued)) {
             Ok((lease, in_flight)) => {
-                let event = lease.cool(in_flight.event.clone()).event;
+                let event = in_flight.event.clone();
+                lease.free_after(event.clone());
                 in_flight.detach();
                 Ok(event)
             }

@@ -1,9 +1,9 @@
-//! Equal slots of one pinned allocation, each free, leased, or cooling until a stream has passed.
+//! Equal slots of one pinned allocation, each free, leased, or in flight.
 #![forbid(unsafe_code)]
 
 use std::alloc::Layout;
+use std::collections::BTreeMap;
 use std::mem;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use crate::device::Device;
@@ -16,8 +16,7 @@ pub(super) struct Slots {
     device: Device,
     memory: Arc<Allocation>,
     stride: usize,
-    /// Whether a slot may hold padding, and so must be zeroed before it is shown as bytes.
-    tainted: Box<[AtomicBool]>,
+    count: usize,
     state: Mutex<State>,
 }
 
@@ -25,19 +24,11 @@ pub(super) struct Slots {
 struct State {
     /// The most recently used on top, where it may still be in the cache.
     free: Vec<usize>,
-    cooling: Vec<Ticket>,
-    issued: u64,
+    /// By the event's stream, its place in that stream, and the slot.
+    in_flight: BTreeMap<(u64, u64, usize), Event>,
     /// Slots whose work cannot be shown to have ended, and why.
     lost: usize,
     why_lost: Option<Error>,
-}
-
-/// A cooling slot.
-#[derive(Clone)]
-pub(super) struct Ticket {
-    pub event: Event,
-    index: usize,
-    serial: u64,
 }
 
 impl Slots {
@@ -60,7 +51,7 @@ impl Slots {
             device: device.clone(),
             memory: Arc::new(device.with_reclaiming(|| Allocation::new(device, layout, options))?),
             stride,
-            tainted: (0..count).map(|_| AtomicBool::new(false)).collect(),
+            count,
             state: Mutex::new(State {
                 free: (0..count).rev().collect(),
                 ..State::default()
@@ -68,67 +59,39 @@ impl Slots {
         }))
     }
 
-    pub fn device(&self) -> &Device {
-        &self.device
-    }
-
     pub fn count(&self) -> usize {
-        self.tainted.len()
+        self.count
     }
 
-    pub fn slot_bytes(&self) -> usize {
-        self.stride
-    }
-
-    /// A slot for a stream that may be busy, where it would stay. Half of the slots are kept for
-    /// streams that have been seen to move.
-    pub fn take_spare(self: &Arc<Self>) -> Result<Option<Lease>> {
-        self.take(self.count() / 2)
-    }
-
-    /// A slot, if more than `reserve` are free. It fails once every slot is lost.
-    pub fn take(self: &Arc<Self>, reserve: usize) -> Result<Option<Lease>> {
+    /// A slot, if one is free. It fails once every slot is lost.
+    pub fn take(self: &Arc<Self>) -> Result<Option<Lease>> {
         self.device.refuse_if_forked()?;
         let mut state = unpoisoned(self.state.lock());
-        if state.free.len() <= reserve {
-            // A poll can stall behind another thread's release, so not under the lock.
-            let cooling = state.cooling.clone();
-            drop(state);
-            for ticket in &cooling {
-                self.recall(ticket);
-            }
-            state = unpoisoned(self.state.lock());
-        }
-        // Lost slots never come back, so the reserve must not wait for them.
-        if state.free.len() > reserve.min((self.count() - state.lost).saturating_sub(1)) {
-            return Ok(state.free.pop().map(|index| Lease {
-                slots: Arc::clone(self),
-                index,
-                spent: false,
-            }));
-        }
-        match &state.why_lost {
-            Some(error) if state.lost == self.count() => Err(error.clone()),
-            _ => Ok(None),
-        }
-    }
-
-    /// Frees the ticket's slot if its stream has passed, unless another thread has done so.
-    pub fn recall(&self, ticket: &Ticket) -> Option<Outcome> {
-        let outcome = ticket.event.poll()?;
-        let mut state = unpoisoned(self.state.lock());
-        if let Some(at) = state
-            .cooling
-            .iter()
-            .position(|other| other.serial == ticket.serial)
+        // Only the oldest slot of each stream is asked about, since the others end after it.
+        let mut next_stream = 0;
+        while state.free.is_empty()
+            && let Some((&key, event)) = state.in_flight.range((next_stream, 0, 0)..).next()
         {
-            state.cooling.remove(at);
-            match &outcome {
-                Outcome::Unknown(error) => state.lose(error),
-                Outcome::Passed | Outcome::Dead(_) => state.free.push(ticket.index),
+            // A poll can stall behind another thread's release, so not under the lock.
+            let event = event.clone();
+            drop(state);
+            let outcome = event.poll();
+            state = unpoisoned(self.state.lock());
+            match outcome {
+                None => next_stream = key.0 + 1,
+                Some(_) if state.in_flight.remove(&key).is_none() => {}
+                Some(Outcome::Unknown(error)) => state.lose(&error),
+                Some(Outcome::Passed | Outcome::Dead(_)) => state.free.push(key.2),
             }
         }
-        Some(outcome)
+        if let Some(error) = state.why_lost.as_ref().filter(|_| state.lost == self.count) {
+            return Err(error.clone());
+        }
+        Ok(state.free.pop().map(|index| Lease {
+            slots: Arc::clone(self),
+            index,
+            spent: false,
+        }))
     }
 }
 
@@ -147,9 +110,9 @@ impl Drop for Slots {
         let bytes = self.memory.bytes();
         let state = unpoisoned(self.state.get_mut());
         let mut pending = Vec::new();
-        for ticket in mem::take(&mut state.cooling) {
-            match ticket.event.poll() {
-                None => pending.push(ticket.event),
+        for event in mem::take(&mut state.in_flight).into_values() {
+            match event.poll() {
+                None => pending.push(event),
                 Some(Outcome::Unknown(error)) => state.lose(&error),
                 Some(_) => {}
             }
@@ -176,34 +139,14 @@ impl Lease {
         self.slots.memory.address() + self.index * self.slots.stride
     }
 
-    pub fn bytes(&self) -> usize {
-        self.slots.stride
-    }
-
-    pub fn taint(&self) {
-        self.slots.tainted[self.index].store(true, Ordering::Relaxed);
-    }
-
-    /// Whether the slot was tainted. The caller zeroes it if so.
-    pub fn untaint(&self) -> bool {
-        self.slots.tainted[self.index].swap(false, Ordering::Relaxed)
-    }
-
     /// Gives the slot back for use once `event` has passed.
-    pub fn cool(mut self, event: Event) -> Ticket {
+    pub fn free_after(mut self, event: Event) {
         self.spent = true;
-        let mut ticket = Ticket {
-            event,
-            index: self.index,
-            serial: 0,
-        };
         if !self.slots.device.has_forked() {
+            let (stream, number) = event.place();
             let mut state = unpoisoned(self.slots.state.lock());
-            state.issued += 1;
-            ticket.serial = state.issued;
-            state.cooling.push(ticket.clone());
+            state.in_flight.insert((stream, number, self.index), event);
         }
-        ticket
     }
 
     /// Takes the end of a submission that used the slot. After a failure the slot comes back,

@@ -1,0 +1,198 @@
+//! The workers of one queue: starting, waking and resting them.
+#![forbid(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, Thread};
+use std::time::Duration;
+
+use super::micros;
+use super::placement::{Cpus, MemoryPolicy};
+use super::queue::Queue;
+use crate::runtime::Runtime;
+use crate::sync::unpoisoned;
+
+// Times are in microseconds.
+
+/// How long an idle worker stays awake. That bridges the end of one copy and the start of the next.
+const PATIENCE: u64 = 200;
+
+/// A worker yields after this long, with no task in hand. Otherwise the scheduler would take a
+/// busy CPU away at the end of a time slice, and the leader would wait for the task that it holds.
+const TURN: u64 = 1000;
+
+/// It yields sooner while it has nothing to do, in case it is on the leader's CPU.
+const IDLE_TURN: u64 = 50;
+
+/// A yield that takes this long shows that another thread wants the CPU.
+const CROWDED: u64 = 700;
+
+/// The worker is then left out of short jobs, and for longer each time that it happens again.
+const REST: Range<u64> = 2_000..1_000_000;
+
+const ABSENT: u8 = 0;
+const ASLEEP: u8 = 1;
+const AWAKE: u8 = 2;
+
+#[derive(Default)]
+struct Worker {
+    state: AtomicU8,
+    thread: Mutex<Option<Thread>>,
+    /// Until then its CPU is taken to be somebody else's, in [`micros`].
+    rests_until: AtomicU64,
+}
+
+/// It serves one job at a time, so a job that blocks its workers blocks nobody else's.
+pub(super) struct Crew {
+    pub queue: Queue,
+    pub placement: (Cpus, MemoryPolicy),
+    workers: Box<[Worker]>,
+    /// How long a worker sleeps before it ends.
+    linger: Duration,
+    /// Workers from this index on take no tasks.
+    pub wanted: AtomicUsize,
+    /// Whether resting workers are wanted too, as they are for a long job.
+    pub urgent: AtomicBool,
+    /// Workers that are looking for tasks or running them.
+    pub present: AtomicUsize,
+    /// When a task was last posted, in [`micros`].
+    pub last_post: AtomicU64,
+}
+
+impl Crew {
+    pub fn new(placement: (Cpus, MemoryPolicy), size: usize, linger: Duration) -> Self {
+        Self {
+            queue: Queue::new(),
+            placement,
+            workers: (0..size).map(|_| Worker::default()).collect(),
+            linger,
+            wanted: AtomicUsize::new(0),
+            urgent: AtomicBool::new(false),
+            present: AtomicUsize::new(0),
+            last_post: AtomicU64::new(0),
+        }
+    }
+
+    pub fn size(&self) -> usize {
+        self.workers.len()
+    }
+
+    /// The workers that are wanted and not resting.
+    fn on_call(&self) -> impl Iterator<Item = (usize, &Worker)> {
+        let (now, urgent) = (micros(), self.urgent.load(Ordering::Relaxed));
+        let wanted = self.workers[..self.wanted.load(Ordering::Relaxed)].iter();
+        let rested = move |worker: &Worker| worker.rests_until.load(Ordering::Relaxed) <= now;
+        wanted
+            .enumerate()
+            .filter(move |(_, worker)| urgent || rested(worker))
+    }
+
+    pub fn count_on_call(&self) -> usize {
+        self.on_call().count()
+    }
+
+    pub fn count_rested(&self) -> usize {
+        let now = micros();
+        let rested =
+            |(_, worker): &(usize, &Worker)| worker.rests_until.load(Ordering::Relaxed) <= now;
+        self.on_call().filter(rested).count()
+    }
+
+    /// Starts the workers that are on call and do not exist. Only a leader does this, since they
+    /// take on its NUMA policy. Returns `false` if the system refuses one.
+    pub fn start(self: &Arc<Self>, runtime: &dyn Runtime) -> bool {
+        self.on_call().all(|(index, worker)| {
+            if !worker.change(ABSENT, AWAKE) {
+                return true;
+            }
+            let crew = Arc::clone(self);
+            let builder = thread::Builder::new().name("cuda-pinned-work".into());
+            let allowed = runtime.before_os_call("pthread_create");
+            match allowed.and_then(|()| builder.spawn(move || crew.serve(index))) {
+                Ok(thread) => self.placement.0.bind(&thread),
+                Err(_) => worker.state.store(ABSENT, Ordering::SeqCst),
+            }
+            worker.state.load(Ordering::SeqCst) != ABSENT
+        })
+    }
+
+    /// Having the workers wake each other measured no faster.
+    pub fn wake(&self) {
+        for (_, worker) in self.on_call().filter(|(_, w)| w.change(ASLEEP, AWAKE)) {
+            let thread = unpoisoned(worker.thread.lock()).clone();
+            thread.inspect(Thread::unpark);
+        }
+    }
+
+    fn serve(&self, index: usize) {
+        let worker = &self.workers[index];
+        *unpoisoned(worker.thread.lock()) = Some(thread::current());
+        let mut rest = 0;
+        loop {
+            self.work(index, &mut rest);
+            if !worker.sleep(self.linger) {
+                return;
+            }
+        }
+    }
+
+    /// Takes tasks until none has come for a while. `rest` is how long it last rested.
+    fn work(&self, index: usize, rest: &mut u64) {
+        let is_wanted = || index < self.wanted.load(Ordering::Relaxed);
+        let mut last_task = micros();
+        loop {
+            self.present.fetch_add(1, Ordering::Relaxed);
+            let began = micros();
+            let mut now = began;
+            while now - began < TURN && now - last_task.max(began) < IDLE_TURN {
+                let worked = self.queue.run_one(is_wanted);
+                now = micros();
+                if worked {
+                    last_task = now;
+                } else {
+                    (0..8).for_each(|_| std::hint::spin_loop());
+                }
+            }
+            self.present.fetch_sub(1, Ordering::Relaxed);
+            if now - last_task > PATIENCE {
+                return;
+            }
+            thread::yield_now();
+            let back = micros();
+            if back - now > CROWDED {
+                let rests_until = &self.workers[index].rests_until;
+                let is_again = now < rests_until.load(Ordering::Relaxed) + REST.end / 4;
+                *rest = if is_again { *rest * 8 } else { 0 }.clamp(REST.start, REST.end);
+                rests_until.store(back + *rest, Ordering::Relaxed);
+                if !self.urgent.load(Ordering::Relaxed) {
+                    return;
+                }
+                last_task = back;
+            }
+        }
+    }
+}
+
+impl Worker {
+    fn change(&self, from: u8, to: u8) -> bool {
+        let exchange =
+            || (self.state).compare_exchange(from, to, Ordering::SeqCst, Ordering::SeqCst);
+        self.state.load(Ordering::Relaxed) == from && exchange().is_ok()
+    }
+
+    /// Returns `false` if nobody has woken it within `linger`, and it is to end. A task that is
+    /// posted just before this is left to the leader, or to the next wake-up.
+    fn sleep(&self, linger: Duration) -> bool {
+        let since = micros();
+        self.state.store(ASLEEP, Ordering::SeqCst);
+        while self.state.load(Ordering::SeqCst) == ASLEEP {
+            match linger.checked_sub(Duration::from_micros(micros() - since)) {
+                Some(left) => thread::park_timeout(left),
+                None if self.change(ASLEEP, ABSENT) => return false,
+                None => {}
+            }
+        }
+        true
+    }
+}

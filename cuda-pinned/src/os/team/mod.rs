@@ -1,0 +1,294 @@
+//! Worker threads.
+//!
+//! The thread that owns a job, its leader, borrows a [`Crew`] for it and posts tasks to that
+//! crew's [`Queue`](queue::Queue). It can run every task itself, so the job ends even if no worker
+//! ever comes. Crews are kept between jobs, and their workers sleep.
+
+mod crew;
+mod placement;
+mod queue;
+
+use std::collections::VecDeque;
+use std::marker::PhantomData;
+use std::mem;
+use std::panic::resume_unwind;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::{Duration, Instant};
+
+use crew::Crew;
+pub(crate) use placement::Cpus;
+use placement::MemoryPolicy;
+use queue::{Batch, CAPACITY};
+
+use super::backoff::Backoff;
+use super::process::Generation;
+use crate::runtime::Runtime;
+use crate::sync::{contain, unpoisoned};
+
+/// The most tasks in one batch.
+pub(crate) const MOST_TASKS: usize = CAPACITY / 4;
+
+/// How long workers sleep before they end: those of the earliest crew, and those of the crews
+/// that jobs at the same time have added.
+const LINGER: [Duration; 2] = [Duration::from_secs(60), Duration::from_millis(200)];
+
+/// A job that has posted within this many microseconds has a claim to a share of the CPUs.
+const ACTIVE: u64 = 2000;
+
+/// With this many workers present the leader takes no tasks, unless they have taken none for
+/// [`STUCK`] microseconds.
+const ENOUGH: usize = 6;
+const STUCK: u64 = 100;
+
+/// Microseconds since some moment in the past.
+fn micros() -> u64 {
+    CREWS.began.elapsed().as_micros() as u64
+}
+
+struct Crews {
+    /// Each with whether a job has it.
+    all: Mutex<Vec<(Arc<Crew>, bool)>>,
+    began: Instant,
+    generation: Generation,
+}
+
+static CREWS: LazyLock<Crews> = LazyLock::new(|| Crews {
+    all: Mutex::default(),
+    began: Instant::now(),
+    generation: Generation::current(),
+});
+
+impl Crews {
+    fn borrow(&self, help: &Help) -> Arc<Crew> {
+        let placement = (help.cpus, MemoryPolicy::of_this_thread());
+        let suits = |crew: &Crew| crew.placement == placement && crew.size() >= help.workers;
+        let mut all = unpoisoned(self.all.lock());
+        if let Some((crew, lent)) = all.iter_mut().find(|(crew, lent)| !lent && suits(crew)) {
+            *lent = true;
+            return Arc::clone(crew);
+        }
+        // Only this list still knows a crew whose workers have all ended.
+        all.retain(|(crew, _)| Arc::strong_count(crew) > 1);
+        let linger = LINGER[usize::from(all.iter().any(|(crew, _)| suits(crew)))];
+        let size = help.workers.max(super::MOST_THREADS - 1);
+        let crew = Arc::new(Crew::new(placement, size, linger));
+        all.push((Arc::clone(&crew), true));
+        crew
+    }
+
+    fn give_back(&self, crew: &Arc<Crew>) {
+        let mut all = unpoisoned(self.all.lock());
+        for (_, lent) in all.iter_mut().filter(|(one, _)| Arc::ptr_eq(one, crew)) {
+            *lent = false;
+        }
+    }
+
+    /// How many jobs besides that of `crew` are at work. One that is blocked posts nothing.
+    fn others_active(&self, crew: &Arc<Crew>, now: u64) -> usize {
+        let all = unpoisoned(self.all.lock());
+        let others = all
+            .iter()
+            .filter(|(one, lent)| *lent && !Arc::ptr_eq(one, crew));
+        let active = others.filter(|(one, _)| now < one.last_post.load(Relaxed) + ACTIVE);
+        active.count()
+    }
+}
+
+/// The help that a job asks for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Help {
+    /// The most workers, the leader not counted.
+    pub workers: usize,
+    pub cpus: Cpus,
+    /// Whether the job is long enough to gain from workers that have to share their CPUs.
+    pub long: bool,
+}
+
+/// The place of a batch among those of its job.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct BatchId(usize);
+
+/// A job's tasks, as its leader sees them. They may borrow for `'env`.
+pub(crate) struct Team<'env> {
+    runtime: &'env dyn Runtime,
+    help: Help,
+    /// `None` if the leader is alone, and runs each task as it posts it.
+    crew: Option<Arc<Crew>>,
+    /// Shared only so that they stay where they are while workers point at them.
+    open: VecDeque<Arc<Batch<'env>>>,
+    retired: usize,
+    /// When to work out the job's share of the CPUs again.
+    next_share: u64,
+    may_start: bool,
+    /// How many tasks had been taken when the leader last looked, and since when.
+    seen: (usize, u64),
+    invariant: PhantomData<&'env mut &'env ()>,
+}
+
+/// Runs `lead` with a team. Tasks that nobody has begun when it ends are dropped, and the others
+/// are waited for.
+pub(crate) fn with_team<'env, R>(
+    runtime: &'env dyn Runtime,
+    help: Help,
+    lead: impl FnOnce(&mut Team<'env>) -> R,
+) -> R {
+    let helped = help.workers > 0 && !CREWS.generation.has_forked();
+    let mut team = Team {
+        runtime,
+        help,
+        crew: helped.then(|| CREWS.borrow(&help)),
+        open: VecDeque::new(),
+        retired: 0,
+        next_share: 0,
+        may_start: true,
+        seen: (usize::MAX, 0),
+        invariant: PhantomData,
+    };
+    team.claim_share();
+    lead(&mut team)
+}
+
+impl<'env> Team<'env> {
+    /// Jobs at the same time divide the CPUs among them.
+    fn claim_share(&mut self) {
+        let Some(crew) = &self.crew else { return };
+        let now = micros();
+        crew.last_post.store(now, Relaxed);
+        if now >= self.next_share {
+            let Help { workers, long, .. } = self.help;
+            let threads = self.help.cpus.count().max(workers + 1);
+            let share = threads / (CREWS.others_active(crew, now) + 1);
+            crew.wanted
+                .store(workers.min(share.saturating_sub(1)), Relaxed);
+            crew.urgent.store(long, Relaxed);
+            self.next_share = now + ACTIVE / 2;
+        }
+    }
+
+    /// How many workers the job can count on now.
+    pub fn workers(&self) -> usize {
+        self.crew.as_deref().map_or(0, Crew::count_on_call)
+    }
+
+    /// How many of those seem to have a CPU to themselves.
+    pub fn free_workers(&self) -> usize {
+        self.crew.as_deref().map_or(0, Crew::count_rested)
+    }
+
+    /// Gets the workers ready for tasks that are about to come.
+    pub fn wake(&mut self) {
+        if let Some(crew) = &self.crew {
+            crew.wake();
+            self.may_start = self.may_start && crew.start(self.runtime);
+        }
+    }
+
+    /// Has `work` called for each number below `count`, which is at most [`MOST_TASKS`].
+    ///
+    /// # Panics
+    /// Here or in a later call, if a task does.
+    pub fn post(&mut self, count: usize, work: impl Fn(usize) + Send + Sync + 'env) -> BatchId {
+        assert!(count <= MOST_TASKS);
+        let Some(first) = self.crew.as_ref().map(|crew| crew.queue.posted()) else {
+            (0..count).for_each(work);
+            return BatchId::default();
+        };
+        while (self.open.front()).is_some_and(|oldest| first + count - oldest.first > CAPACITY) {
+            self.finish(BatchId(self.retired + 1));
+        }
+        self.claim_share();
+        let batch = Arc::new(Batch::new(first, count, work));
+        self.open.push_back(Arc::clone(&batch));
+        if let Some(crew) = &self.crew {
+            // SAFETY: only this team has the crew, and the loop above has made room. The batch
+            // leaves `open` only once it is done: `with_team` owns the team, whose drop waits.
+            unsafe { crew.queue.post(&batch) };
+        }
+        self.wake();
+        BatchId(self.retired + self.open.len())
+    }
+
+    /// Whether that batch and all before it are done.
+    pub fn is_done(&mut self, id: BatchId) -> bool {
+        while self.retired < id.0 && self.open[0].is_done() {
+            self.retired += 1;
+            if let Some(panic) = self.open.pop_front().and_then(|batch| batch.take_panic()) {
+                resume_unwind(panic);
+            }
+        }
+        self.retired >= id.0
+    }
+
+    /// Runs tasks, and then waits, until that batch and all before it are done.
+    fn finish(&mut self, id: BatchId) {
+        let mut backoff = Backoff::new();
+        while !self.is_done(id) {
+            if !(self.crew.as_ref()).is_some_and(|crew| crew.queue.run_one(|| true)) {
+                backoff.wait_in_place();
+            }
+        }
+    }
+
+    /// Runs one task, unless workers are seeing to them: a leader that is free to feed the GPU
+    /// at once gains more than one more thread would.
+    pub fn lend_a_hand(&mut self) -> bool {
+        let Some(crew) = &self.crew else { return false };
+        if crew.present.load(Relaxed) >= ENOUGH {
+            let (taken, now) = (crew.queue.taken(), micros());
+            if taken != self.seen.0 {
+                self.seen = (taken, now);
+            }
+            if now - self.seen.1 < STUCK {
+                return false;
+            }
+        }
+        crew.queue.run_one(|| true)
+    }
+}
+
+impl Drop for Team<'_> {
+    fn drop(&mut self) {
+        let Some(crew) = &self.crew else { return };
+        if CREWS.generation.has_forked() {
+            // The workers are gone, perhaps in the middle of a task.
+            return mem::forget(mem::take(&mut self.open));
+        }
+        crew.queue.cancel();
+        let mut backoff = Backoff::new();
+        while !self.open.iter().all(|batch| batch.is_done()) {
+            backoff.wait_in_place();
+        }
+        CREWS.give_back(crew);
+        // A panic that nobody came to hear of has a user's destructor.
+        self.open
+            .drain(..)
+            .for_each(|batch| contain(|| drop(batch)));
+    }
+}
+
+/// Calls `work` once for each index below `count`, on up to `threads` threads.
+pub(crate) fn for_each(
+    runtime: &dyn Runtime,
+    count: usize,
+    threads: usize,
+    work: impl Fn(usize) + Sync,
+) {
+    let threads = threads.min(count);
+    if threads <= 1 {
+        return (0..count).for_each(work);
+    }
+    let help = Help {
+        workers: threads - 1,
+        cpus: Cpus::for_threads(threads),
+        long: count >= 8 * threads,
+    };
+    let work = &work;
+    with_team(runtime, help, |team| {
+        let mut last = BatchId::default();
+        for first in (0..count).step_by(MOST_TASKS) {
+            last = team.post(MOST_TASKS.min(count - first), move |n| work(first + n));
+        }
+        team.finish(last);
+    });
+}

@@ -1,0 +1,109 @@
+//! Copies that need no pipeline: those of pinned memory, and those that fit one small block.
+
+use std::sync::Arc;
+
+use super::Stager;
+use super::blocks::Risk;
+use super::chunk::Shape;
+use super::copy::{Copier, Run, prefetch};
+use super::list::Piece;
+use super::rows::Rows;
+use crate::error::Result;
+use crate::runtime::{Direction, Location};
+use crate::transfer::sealed::{Cargo, Token};
+use crate::transfer::{Stopped, Submission};
+
+/// Copying this many bytes once more costs less than asking whether they are pinned.
+const TINY: usize = 16 << 10;
+
+/// In a job, a smaller piece does better in a block with others than as a copy of its own.
+const LEAST_PINNED_PIECE: usize = 256 << 10;
+
+/// Whether all of a range lies in one pin. The driver refuses one that runs out of its pin.
+fn is_pinned(
+    submission: &mut Submission<'_>,
+    direction: Direction,
+    (address, bytes): (usize, usize),
+) -> Result<bool> {
+    if submission.cuda()?.locate(address)? == Location::Pageable {
+        return Ok(false);
+    }
+    // Apart, so that the work takes no lease on memory which it will not read.
+    let pin = Submission::new(submission.stream()).pin_at(address, direction)?;
+    Ok(pin.is_some_and(|pin| pin.holds(address, bytes)))
+}
+
+/// How a piece of the caller's memory gets to or from the device in a job.
+pub(super) fn shape_of_memory(
+    submission: &mut Submission<'_>,
+    direction: Direction,
+    rows: Rows,
+    bytes: usize,
+) -> Result<Shape> {
+    let address = rows.start as usize;
+    if direction == Direction::Down {
+        submission.host(address, direction)?;
+    }
+    let may_be = rows.is_contiguous() && bytes >= LEAST_PINNED_PIECE;
+    Ok(
+        if may_be && is_pinned(submission, direction, (address, bytes))? {
+            Shape::Pinned
+        } else {
+            Shape::Bytes
+        },
+    )
+}
+
+/// Copies a piece of memory, or gives the submission back if that takes a pipeline.
+///
+/// # Safety
+/// The piece's device memory is bound to `submission`. Its host memory is valid for this call, and
+/// as the direction needs: unwritten going up, and otherwise unused and fit to hold the device's
+/// bytes coming down.
+pub(super) unsafe fn copy<'a>(
+    stager: &Stager,
+    mut submission: Submission<'a>,
+    direction: Direction,
+    piece: &Piece<usize>,
+) -> Result<Option<Submission<'a>>> {
+    let (host, bytes) = (piece.host, piece.bytes);
+    if bytes > TINY && is_pinned(&mut submission, direction, (host, bytes))? {
+        submission.host(host, direction)?;
+        // SAFETY: the caller vouches for both ranges, and `complete` waits.
+        let enqueued = unsafe { submission.copy(direction, host, piece.device, bytes) };
+        submission.complete(enqueued).map_err(Stopped::or_abort)?;
+        return Ok(None);
+    }
+    if bytes > stager.tuning().small {
+        return Ok(Some(submission));
+    }
+    let Some(block) = stager.blocks().take((bytes, bytes), 0, Risk::BusyStream)? else {
+        return Ok(Some(submission));
+    };
+    // The work keeps the block as it keeps the device memory, and leaks both if it must.
+    let (staged, block) = (block.address, Arc::new(block));
+    submission.keep(block.clone(), block.cargo_bytes(Token(())));
+    let run = |from, to| [Run { from, to, bytes }];
+    if direction == Direction::Up {
+        let copier = match bytes {
+            0..=TINY => Copier::PLAIN,
+            _ => stager.tuning().copier(direction, 0),
+        };
+        // SAFETY: the caller vouches for the piece, and the block is as long and ours.
+        let enqueued = unsafe {
+            copier.copy(run(host, staged));
+            submission.copy(direction, staged, piece.device, bytes)
+        };
+        let work = submission.finish(enqueued);
+        work.map_err(|stopped| stopped.error)?.detach();
+    } else {
+        // SAFETY: as above.
+        let enqueued = unsafe { submission.copy(direction, staged, piece.device, bytes) };
+        // The wait hides the destination's cache misses, and the caller finds its data cached.
+        prefetch(host, bytes);
+        (submission.complete(enqueued)).map_err(|stopped| stopped.error)?;
+        // SAFETY: `block` still holds the device's bytes, for the caller's destination.
+        unsafe { Copier::PLAIN.copy(run(staged, host)) };
+    }
+    Ok(None)
+}
