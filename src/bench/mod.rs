@@ -28,7 +28,10 @@ const ALL: &[frame::Benchmark] = &[
     gather::BENCHMARK,
     texture::BENCHMARK,
     staging::memory::BENCHMARK,
+    staging::busy::BENCHMARK,
     staging::files::BENCHMARK,
+    staging::loaders::BENCHMARK,
+    staging::checkpoint::BENCHMARK,
     staging::tuning::BENCHMARK,
     pool::BENCHMARK,
     #[cfg(target_os = "linux")]

@@ -18,7 +18,7 @@ use source::Source;
 use ways::Ways;
 
 /// The size of a chunk and of the generated data. Memory use is a few chunks, whatever is sent.
-const ON_GPU: (usize, u64) = (64 << 20, 1 << 30);
+const ON_GPU: (usize, u64) = (256 << 20, 2 << 30);
 const SIMULATED: (usize, u64) = (1 << 20, 4 << 20);
 
 #[derive(Debug, Serialize)]

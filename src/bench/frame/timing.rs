@@ -49,6 +49,25 @@ impl Samples {
         }
     }
 
+    /// One sample, the mean, so that a rare long turn counts in full.
+    #[must_use]
+    pub fn by_total(&self) -> Self {
+        let count = self.seconds.len() as f64;
+        let mean = (count > 0.0).then(|| self.seconds.iter().sum::<f64>() / count);
+        Self {
+            seconds: Vec::from_iter(mean),
+            cpu_seconds: self.cpu_seconds.clone(),
+        }
+    }
+
+    /// One sample: the time that this fraction of `seconds` stays within.
+    pub fn within(seconds: &[f64], fraction: f64) -> Self {
+        Self {
+            seconds: Vec::from_iter(quantile(seconds, fraction)),
+            cpu_seconds: Vec::new(),
+        }
+    }
+
     /// The median time in seconds.
     pub fn median(&self) -> Option<f64> {
         quantile(&self.seconds, 0.5)

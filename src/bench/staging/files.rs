@@ -42,14 +42,10 @@ fn run(cx: &Context) -> Result<()> {
     let model: Vec<_> = tensors(bytes, cx.number("tensors")?)
         .map(tensor)
         .collect::<Result<_>>()?;
-    for variant in cx.words("variants")? {
-        let stager = tuning::stager(cx, variant)?;
+    for (variant, stager) in tuning::stagers(cx)? {
         for (name, pieces) in [("file", &whole[..]), ("model", &model)] {
             let row = load(cx, (&ground, &stager), &file, name, pieces)?;
-            cx.report(row.with(
-                "variant",
-                Some(variant).filter(|&variant| variant != "default"),
-            ))?;
+            cx.report(row.with("variant", variant))?;
         }
     }
     Ok(())

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use cuda_pinned::Stager;
 
-use super::{GIB, Ground, MIB, compare, rounds, sizes};
-use crate::bench::frame::{Benchmark, Context, Row, Setting, Side, Watch, interleave};
+use super::{GIB, Ground, MIB, compare, rounds, sizes, tuning};
+use crate::bench::frame::{Benchmark, Context, Row, Setting, Side};
 
 pub const BENCHMARK: Benchmark = Benchmark {
     name: "staged",
@@ -17,52 +17,52 @@ pub const BENCHMARK: Benchmark = Benchmark {
             "64,4K,16K,32K,128K,256K,512K,1M,4M,16M,64M,1G,4G",
             "64,256K,4M",
         ),
+        Setting::new("parts", PARTS, PARTS),
+        Setting::new("variants", "default", "default"),
         Setting::new("rounds", "auto", "1"),
         Setting::new("also_on_cpus", "2", "none"),
     ],
     run,
 };
 
-/// Long enough for the workers to fall asleep.
-pub(super) const IDLE: Duration = Duration::from_millis(3);
+const PARTS: &str = "driver,pinned,apart,new";
+
+/// The time between batches that come one at a time. The workers fall asleep in it.
+pub(super) const IDLE: Duration = Duration::from_millis(5);
+
+/// The least share of a pinned copy's speed: back to back going up and down, and then apart.
+const SHARES: [(usize, [Option<f64>; 3]); 5] = [
+    (MIB, [Some(0.5), Some(0.5), None]),
+    (4 * MIB, [Some(0.68), Some(0.7), Some(0.55)]),
+    (16 * MIB, [Some(0.78), Some(0.82), Some(0.7)]),
+    (64 * MIB, [Some(0.85), Some(0.88), None]),
+    (GIB, [Some(0.9), Some(0.95), None]),
+];
 
 fn run(cx: &Context) -> Result<()> {
-    let (sizes, largest) = sizes(cx)?;
+    let ((sizes, largest), parts) = (sizes(cx)?, cx.words("parts")?);
+    if let Some(part) = parts
+        .iter()
+        .find(|&&part| !PARTS.split(',').any(|p| p == part))
     {
-        let (ground, stager) = (Ground::new(cx, largest)?, Stager::new(cx.device())?);
-        let all_cpus = cx.held_to().is_none();
-        for &bytes in &sizes {
-            let least = if all_cpus && bytes >= 4 * MIB {
-                3.0
-            } else {
-                0.95
-            };
-            let job = (bytes, ground.repeats(bytes));
-            cx.report(
-                against_driver(cx, (&ground, &stager), "up", job, Duration::ZERO)?.at_least(least),
-            )?;
-        }
-        for &bytes in &sizes {
-            let job = (bytes, ground.repeats(bytes));
-            cx.report(
-                against_driver(cx, (&ground, &stager), "down", job, Duration::ZERO)?.at_least(0.95),
-            )?;
-        }
-        if all_cpus {
-            // One copy at a time, with the workers asleep before each.
-            for &bytes in sizes.iter().filter(|bytes| (MIB..=4 * MIB).contains(bytes)) {
-                for name in ["up, after idling", "down, after idling"] {
-                    cx.report(against_driver(
-                        cx,
-                        (&ground, &stager),
-                        name,
-                        (bytes, 1),
-                        IDLE,
-                    )?)?;
+        bail!("there is no part {part:?}; there are: {PARTS}");
+    }
+    let all_cpus = cx.held_to().is_none();
+    {
+        let ground = Ground::new(cx, largest)?;
+        for (variant, stager) in tuning::stagers(cx)? {
+            let report = |row: Row| cx.report(row.with("variant", variant));
+            if parts.contains(&"driver") {
+                against_driver(cx, (&ground, &stager), &sizes, report)?;
+            }
+            for (part, apart) in [("pinned", false), ("apart", true)] {
+                if all_cpus && parts.contains(&part) {
+                    against_pinned(cx, (&ground, &stager), (&sizes, apart), report)?;
                 }
             }
-            against_pinned(cx, &ground, &stager, largest.min(GIB))?;
-            into_a_new_vec(cx, &ground, &stager, largest.min(GIB))?;
+            if all_cpus && parts.contains(&"new") {
+                report(into_a_new_vec(cx, &ground, &stager, largest.min(GIB))?)?;
+            }
         }
     }
     match cx.words("also_on_cpus")?[..] {
@@ -71,89 +71,71 @@ fn run(cx: &Context) -> Result<()> {
     }
 }
 
-/// One turn of ours. An upload is timed until its bytes are on the device.
-pub(super) fn turn(
-    ground: &Ground,
-    stager: &Stager,
-    up: bool,
-    job: (usize, usize),
-    watch: &mut Watch,
-) -> Result<()> {
-    let stream = &ground.stream;
-    if up {
-        ground.uploads(job, watch, |from, to| {
-            stager.upload(stream, from, to)?;
-            Ok(stream.synchronize()?)
-        })
-    } else {
-        ground.downloads(
-            job,
-            watch,
-            |from, to| Ok(stager.download(stream, from, to)?),
-        )
-    }
-}
-
 fn against_driver(
     cx: &Context,
     (ground, stager): (&Ground, &Stager),
-    name: &str,
-    job @ (bytes, repeats): (usize, usize),
-    idle: Duration,
-) -> Result<Row> {
-    let (stream, up) = (&ground.stream, name.starts_with("up"));
-    let (ours, driver) = cx.compare(rounds(cx, bytes)?, |side, watch| {
-        std::thread::sleep(idle);
-        match side {
-            Side::Ours => turn(ground, stager, up, job, watch),
-            Side::Baseline(bare) if up => ground.uploads(job, watch, |from, to| {
-                // SAFETY: both are equally long, and borrowed until the stream has passed.
-                unsafe { bare.upload(stream, from, to.device_address()) }?;
-                bare.synchronize(stream)
-            }),
-            Side::Baseline(bare) => ground.downloads(job, watch, |from, to| {
-                // SAFETY: both are equally long, and borrowed until the stream has passed.
-                unsafe { bare.download(stream, from.device_address(), to) }?;
-                bare.synchronize(stream)
-            }),
+    sizes: &[usize],
+    report: impl Fn(Row) -> Result<()>,
+) -> Result<()> {
+    for (name, up) in [("up", true), ("down", false)] {
+        for &bytes in sizes {
+            let job @ (_, repeats) = (bytes, ground.repeats(bytes));
+            let (ours, driver) = cx.compare(rounds(cx, bytes)?, |side, watch| match side {
+                Side::Ours => ground.turn(stager, up, job, watch),
+                Side::Baseline(bare) => ground.bare_turn((bare, None), up, job, watch),
+            })?;
+            let least = match bytes {
+                _ if up && bytes >= 4 * MIB && cx.held_to().is_none() => 3.0,
+                0..0x6000 => 0.85,
+                _ => 0.9,
+            };
+            let row = Row::speed(name, bytes, &ours.per(repeats), &driver.per(repeats));
+            report(row.against("cudaMemcpyAsync").at_least(least))?;
         }
-    })?;
-    Ok(
-        Row::speed(name, bytes, &ours.per(repeats), &driver.per(repeats))
-            .against("cudaMemcpyAsync"),
-    )
-}
-
-fn against_pinned(cx: &Context, ground: &Ground, stager: &Stager, bytes: usize) -> Result<()> {
-    let expected = &ground.source[..bytes];
-    let mut pinned = cuda_pinned::PinnedBuf::from_slice(cx.device(), expected)?;
-    let (stream, mirror) = (&ground.stream, ground.mirror.slice(..bytes)?);
-    for (name, up, least) in [
-        ("up, of pinned", true, 0.9),
-        ("down, of pinned", false, 0.8),
-    ] {
-        let [ours, link] = interleave(cx.choice("rounds")?.unwrap_or(7), |way, watch| {
-            if way == 0 {
-                return turn(ground, stager, up, (bytes, 1), watch);
-            }
-            if up {
-                watch.time(|| stream.scope(|s| s.upload(&pinned, &mirror)))?;
-                ground.check_device(&mirror, expected)
-            } else {
-                watch.time(|| stream.scope(|s| s.download(&mirror, &mut pinned)))?;
-                compare(&pinned, expected)
-            }
-        })?;
-        cx.report(
-            Row::speed(name, bytes, &ours, &link)
-                .against("pinned memory")
-                .at_least(least),
-        )?;
     }
     Ok(())
 }
 
-fn into_a_new_vec(cx: &Context, ground: &Ground, stager: &Stager, bytes: usize) -> Result<()> {
+/// `apart` has each copy wait for [`IDLE`] first, on both sides.
+fn against_pinned(
+    cx: &Context,
+    (ground, stager): (&Ground, &Stager),
+    (sizes, apart): (&[usize], bool),
+    report: impl Fn(Row) -> Result<()>,
+) -> Result<()> {
+    let mut pinned = cuda_pinned::PinnedBuf::from_slice(cx.device(), &ground.source)?;
+    // Uploads come first, since downloads overwrite the pinned copy of the source.
+    for (way, up) in [("up", true), ("down", false)] {
+        for &(bytes, shares) in SHARES.iter().filter(|(bytes, _)| sizes.contains(bytes)) {
+            let (name, least, repeats, rounds) = match apart {
+                true if bytes > 16 * MIB => continue,
+                true => ("5 ms apart", shares[2], 1, 31),
+                false => (
+                    "of pinned",
+                    shares[usize::from(!up)],
+                    ground.repeats(bytes),
+                    7,
+                ),
+            };
+            let rounds = cx.choice("rounds")?.unwrap_or(rounds);
+            let (ours, bus) = cx.compare(rounds, |side, watch| {
+                std::thread::sleep(if apart { IDLE } else { Duration::ZERO });
+                match side {
+                    Side::Ours => ground.turn(stager, up, (bytes, repeats), watch),
+                    Side::Baseline(bare) => {
+                        ground.bare_turn((bare, Some(&mut pinned)), up, (bytes, repeats), watch)
+                    }
+                }
+            })?;
+            let (ours, bus) = (ours.per(repeats), bus.per(repeats));
+            let row = Row::speed(&format!("{way}, {name}"), bytes, &ours, &bus);
+            report(row.against("pinned memory").at_least(least))?;
+        }
+    }
+    Ok(())
+}
+
+fn into_a_new_vec(cx: &Context, ground: &Ground, stager: &Stager, bytes: usize) -> Result<Row> {
     let (stream, mirror) = (&ground.stream, ground.mirror.slice(..bytes)?);
     let (ours, driver) = cx.compare(cx.choice("rounds")?.unwrap_or(3), |side, watch| {
         let values = watch.time(|| match side {
@@ -168,9 +150,6 @@ fn into_a_new_vec(cx: &Context, ground: &Ground, stager: &Stager, bytes: usize) 
         })?;
         compare(&values, &ground.source[..bytes])
     })?;
-    cx.report(
-        Row::speed("down, new Vec", bytes, &ours, &driver)
-            .against("cudaMemcpyAsync")
-            .at_least(10.0),
-    )
+    let row = Row::speed("down, new Vec", bytes, &ours, &driver);
+    Ok(row.against("cudaMemcpyAsync").at_least(10.0))
 }

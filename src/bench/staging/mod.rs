@@ -1,6 +1,9 @@
 //! The stager's benchmarks, and the checked data that they share.
 
+pub mod busy;
+pub mod checkpoint;
 pub mod files;
+pub mod loaders;
 pub mod memory;
 pub mod tuning;
 
@@ -8,10 +11,10 @@ use std::cell::{Cell, RefCell};
 use std::thread;
 
 use anyhow::Result;
-use cuda_pinned::{DeviceBuf, DeviceView, HostInfo, PinnedBuf, Stream};
+use cuda_pinned::{DeviceBuf, DeviceView, HostInfo, PinnedBuf, Stager, Stream};
 use cuda_pinned_rig::data;
 
-use super::frame::{Context, Watch};
+use super::frame::{Bare, Context, Watch};
 
 const MIB: usize = 1 << 20;
 const GIB: usize = 1 << 30;
@@ -73,7 +76,7 @@ impl Ground {
         };
         let (stream, source) = (Stream::new(cx.device())?, random(bytes + SHIFT * SHIFTS, 1));
         let mirror = DeviceBuf::zeroed(cx.device(), source.len())?;
-        cuda_pinned::Stager::new(cx.device())?.upload(&stream, &source, &mirror)?;
+        Stager::new(cx.device())?.upload(&stream, &source, &mirror)?;
         let ground = Self {
             target: DeviceBuf::zeroed(cx.device(), bytes)?,
             back: random(bytes, 2).into(),
@@ -104,7 +107,7 @@ impl Ground {
 
     /// How many copies of `bytes` make a turn that is long enough to time.
     fn repeats(&self, bytes: usize) -> usize {
-        (self.target.len().min(32 * MIB) / bytes.max(1)).clamp(1, 500)
+        (self.target.len().min(256 * MIB) / bytes.max(1)).clamp(1, 500)
     }
 
     /// Where the next turn's `span` bytes come from, and where they go.
@@ -118,6 +121,17 @@ impl Ground {
     /// One checked turn of uploads. `copy` returns once its bytes are on the device.
     fn uploads(
         &self,
+        job: (usize, usize),
+        watch: &mut Watch,
+        copy: impl Fn(&[u8], &DeviceView<u8>) -> Result<()>,
+    ) -> Result<()> {
+        self.uploads_from(&self.source, job, watch, copy)
+    }
+
+    /// The same, from a copy of the source.
+    fn uploads_from(
+        &self,
+        source: &[u8],
         (bytes, repeats): (usize, usize),
         watch: &mut Watch,
         copy: impl Fn(&[u8], &DeviceView<u8>) -> Result<()>,
@@ -125,7 +139,7 @@ impl Ground {
         let span = bytes * repeats;
         let (from, to) = self.next_places(span);
         let (source, target) = (
-            &self.source[from..from + span],
+            &source[from..from + span],
             self.target.slice(to..to + span)?,
         );
         let parts = parts(&target, bytes)?;
@@ -135,22 +149,79 @@ impl Ground {
                 .zip(&parts)
                 .try_for_each(|(part, dev)| copy(part, dev))
         })?;
-        self.check_device(&target, source)
+        self.check_device(&target, &self.source[from..from + span])
+    }
+
+    /// One checked turn of the driver's own calls, on ordinary memory or on `pinned`, which is a
+    /// copy of the source going up.
+    fn bare_turn(
+        &self,
+        (bare, pinned): (&Bare, Option<&mut [u8]>),
+        up: bool,
+        job: (usize, usize),
+        watch: &mut Watch,
+    ) -> Result<()> {
+        let stream = &self.stream;
+        if up {
+            let source = pinned.as_deref().unwrap_or(&self.source);
+            return self.uploads_from(source, job, watch, |from, to| {
+                // SAFETY: both are equally long, and borrowed until the stream has passed.
+                unsafe { bare.upload(stream, from, to.device_address()) }?;
+                bare.synchronize(stream)
+            });
+        }
+        let mut ordinary = self.back.borrow_mut();
+        self.downloads_into(pinned.unwrap_or(&mut ordinary), job, watch, |from, to| {
+            // SAFETY: both are equally long, and borrowed until the stream has passed.
+            unsafe { bare.download(stream, from.device_address(), to) }?;
+            bare.synchronize(stream)
+        })
+    }
+
+    /// One checked turn of the stager's. An upload is timed until its bytes are on the device.
+    fn turn(
+        &self,
+        stager: &Stager,
+        up: bool,
+        job: (usize, usize),
+        watch: &mut Watch,
+    ) -> Result<()> {
+        let stream = &self.stream;
+        if up {
+            self.uploads(job, watch, |from, to| {
+                stager.upload(stream, from, to)?;
+                Ok(stream.synchronize()?)
+            })
+        } else {
+            self.downloads(
+                job,
+                watch,
+                |from, to| Ok(stager.download(stream, from, to)?),
+            )
+        }
     }
 
     /// One checked turn of downloads.
     fn downloads(
         &self,
+        job: (usize, usize),
+        watch: &mut Watch,
+        copy: impl Fn(&DeviceView<u8>, &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        self.downloads_into(&mut self.back.borrow_mut(), job, watch, copy)
+    }
+
+    /// The same, into other memory that is as long as the target.
+    fn downloads_into(
+        &self,
+        back: &mut [u8],
         (bytes, repeats): (usize, usize),
         watch: &mut Watch,
         copy: impl Fn(&DeviceView<u8>, &mut [u8]) -> Result<()>,
     ) -> Result<()> {
         let span = bytes * repeats;
         let (from, to) = self.next_places(span);
-        let (parts, mut back) = (
-            parts(&self.mirror.slice(from..from + span)?, bytes)?,
-            self.back.borrow_mut(),
-        );
+        let parts = parts(&self.mirror.slice(from..from + span)?, bytes)?;
         let back = &mut back[to..to + span];
         watch.time(|| {
             back.chunks_mut(bytes)

@@ -4,7 +4,7 @@
 use anyhow::{Context as _, Result, bail};
 use cuda_pinned::Stager;
 
-use super::memory::{IDLE, turn};
+use super::memory::IDLE;
 use super::{Ground, compare, rounds, sizes};
 use crate::bench::frame::{Benchmark, Context, Row, Setting, Watch, interleave, number};
 
@@ -16,7 +16,7 @@ pub const BENCHMARK: Benchmark = Benchmark {
         Setting::new(
             "variants",
             "threads:4,threads:8,vector_bits:0",
-            "depth:2+threads:3",
+            "window:512K+threads:3",
         ),
         Setting::new("works", "up,down", WORKS),
         Setting::new("rounds", "3", "1"),
@@ -28,8 +28,19 @@ pub const BENCHMARK: Benchmark = Benchmark {
 /// memory that was just written, and `down-new` goes into a new `Vec`.
 const WORKS: &str = "up,down,up-idle,down-idle,down-cached,down-new";
 
+/// Each stager that the setting `variants` names, with that name unless it is the default one.
+pub(super) fn stagers<'a>(cx: &Context<'a>) -> Result<Vec<(Option<&'a str>, Stager)>> {
+    let named = |name| {
+        Ok((
+            Some(name).filter(|&name| name != "default"),
+            stager(cx, name)?,
+        ))
+    };
+    cx.words("variants")?.into_iter().map(named).collect()
+}
+
 /// A stager with the changes that `variant` names.
-pub(super) fn stager(cx: &Context, variant: &str) -> Result<Stager> {
+fn stager(cx: &Context, variant: &str) -> Result<Stager> {
     let mut builder = Stager::builder(cx.device());
     for change in variant.split('+').filter(|&change| change != "default") {
         let (name, value) = change
@@ -82,8 +93,8 @@ fn work_once(
     let (stream, mirror) = (&ground.stream, ground.mirror.slice(..bytes)?);
     let expected = &ground.source[..bytes];
     match work {
-        "up" | "up-idle" => turn(ground, stager, true, job, watch),
-        "down" | "down-idle" => turn(ground, stager, false, job, watch),
+        "up" | "up-idle" => ground.turn(stager, true, job, watch),
+        "down" | "down-idle" => ground.turn(stager, false, job, watch),
         "down-cached" => {
             let back = &mut ground.back.borrow_mut()[..bytes];
             back.fill(0);
