@@ -3,12 +3,12 @@
 
 cargo fmt --all --check
 cargo fmt --check --manifest-path tests/downstream-sys/Cargo.toml
-cargo fmt --check --manifest-path .ci/public-api/Cargo.toml
+cargo fmt --check --manifest-path dev/api/lister/Cargo.toml
 rustfmt --check --edition 2024 tests/downstream/main.rs
 
 # With a toolkit, so that the code that needs one is checked too.
-CUDA_PINNED_TOOLKIT=$(scripts/fetch-cuda.sh 13.0)
-LIBCLANG_PATH=$(scripts/fetch-cuda.sh libclang)
+CUDA_PINNED_TOOLKIT=$(dev/scripts/fetch-cuda.sh 13.0)
+LIBCLANG_PATH=$(dev/scripts/fetch-cuda.sh libclang)
 export CUDA_PINNED_TOOLKIT LIBCLANG_PATH
 cargo clippy --workspace --all-targets --all-features -- -D warnings
 DOCS_RS=1 RUSTDOCFLAGS='-D warnings' cargo doc --workspace --all-features --no-deps

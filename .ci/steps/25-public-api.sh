@@ -1,4 +1,4 @@
 # shellcheck shell=bash
-# The listings under api/ are what the crates export.
+# The listings under dev/api/ are what the crates export.
 
-scripts/public-api.sh --check
+dev/scripts/public-api.sh --check

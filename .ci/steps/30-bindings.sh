@@ -1,15 +1,15 @@
 # shellcheck shell=bash
 # cuda-pinned-sys against real toolkits, and against missing ones.
 
-scripts/regenerate-bindings.sh --check
+dev/scripts/regenerate-bindings.sh --check
 
-LIBCLANG_PATH=$(scripts/fetch-cuda.sh libclang)
+LIBCLANG_PATH=$(dev/scripts/fetch-cuda.sh libclang)
 export LIBCLANG_PATH
 
 # Tests that need a toolkit are ignored without one. Here that must be a failure.
 against() {
     local toolkit
-    toolkit=$(scripts/fetch-cuda.sh "$1")
+    toolkit=$(dev/scripts/fetch-cuda.sh "$1")
     CUDA_PATH=$toolkit cargo test --package cuda-pinned-sys --features "$2" --test libcudart \
         -- --include-ignored
 }
@@ -22,7 +22,7 @@ against 12.0 bindgen,loaded
 against 13-newest bindgen,loaded
 
 # Whatever is missing, every feature builds.
-toolkit=$(scripts/fetch-cuda.sh 13.0)
+toolkit=$(dev/scripts/fetch-cuda.sh 13.0)
 CUDA_PATH=$toolkit LIBCLANG_PATH=/nonexistent cargo build --package cuda-pinned-sys --features bindgen,loaded
 for features in '' loaded static bindgen; do
     CUDA_PINNED_TOOLKIT=/nonexistent cargo build --package cuda-pinned-sys --no-default-features \
@@ -30,7 +30,7 @@ for features in '' loaded static bindgen; do
 done
 
 for version in 12.9 13.0; do
-    toolkit=$(scripts/fetch-cuda.sh "$version")
+    toolkit=$(dev/scripts/fetch-cuda.sh "$version")
     CUDA_PATH=$toolkit cargo run --manifest-path tests/downstream-sys/Cargo.toml --target-dir target \
         --example downstream-sys
 done

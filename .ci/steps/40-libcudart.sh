@@ -9,13 +9,13 @@ run_case() {
 
 CUDA_PINNED_LIBCUDART=/nonexistent run_case without_libcudart
 for version in 12.0 12.9 13.0 13-newest; do
-    toolkit=$(scripts/fetch-cuda.sh "$version")
+    toolkit=$(dev/scripts/fetch-cuda.sh "$version")
     CUDA_PINNED_LIBCUDART=$toolkit/lib/libcudart.so.${version:0:2} run_case with_libcudart
 done
 
 # Nothing can be loaded, so these pass only if libcudart was linked.
 for build in 12.0:linked 13.0:linked 12.9:static 13.0:static; do
-    toolkit=$(scripts/fetch-cuda.sh "${build%:*}")
+    toolkit=$(dev/scripts/fetch-cuda.sh "${build%:*}")
     CUDA_PATH=$toolkit CUDA_PINNED_LIBCUDART=/nonexistent run_case with_libcudart --features "${build#*:}"
 done
 

@@ -2,7 +2,7 @@
 # The checked-in bindings against the oldest and newest headers.
 
 for version in 12.0 13-newest; do
-    toolkit=$(scripts/fetch-cuda.sh "$version")
+    toolkit=$(dev/scripts/fetch-cuda.sh "$version")
     CUDA_PATH=$toolkit cargo test --workspace --test abi -- --include-ignored
 done
 

@@ -1,4 +1,4 @@
 # shellcheck shell=bash
 # What must not compile fails with the error that it names, which stable rustdoc does not check.
 
-RUSTDOC=$PWD/scripts/unstable-rustdoc.sh cargo test --locked --doc compile_fail
+RUSTDOC=$PWD/dev/scripts/unstable-rustdoc.sh cargo test --locked --doc compile_fail

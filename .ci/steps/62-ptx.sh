@@ -1,5 +1,5 @@
 # shellcheck shell=bash
 # The checked-in PTX is what its source compiles to. nvcc needs a C++ compiler.
 
-toolkit=$(scripts/fetch-cuda.sh nvcc)
-NVCC=$toolkit/bin/nvcc scripts/build-ptx.sh --check
+toolkit=$(dev/scripts/fetch-cuda.sh nvcc)
+NVCC=$toolkit/bin/nvcc dev/scripts/build-ptx.sh --check

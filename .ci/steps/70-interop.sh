@@ -15,7 +15,6 @@ for features in bytes dlpack half memmap2 num-complex tracing cudarc,cudarc/cuda
 done
 
 cargo test --locked --all-features --lib --test suite -- interop::
-cargo test --locked --all-features --test manual
 cargo test --locked --all-features --doc -- interop
 cargo run --locked --all-features --example field_elements -- --sim
 if refusal=$(cargo run --locked --all-features --example with_cudarc -- --sim 2>&1); then

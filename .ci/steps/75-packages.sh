@@ -3,7 +3,7 @@
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-scripts/build-packaged.sh "$scratch"
+dev/scripts/build-packaged.sh "$scratch"
 for program in from-packages from-git cuda-pinned; do
     "$scratch/$program" --sim
 done
@@ -21,7 +21,7 @@ fi
 
 # As docs.rs builds them: from the package, with its settings, no toolkit and unstable features.
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target}
-export DOCS_RS=1 RUSTDOC=$PWD/scripts/unstable-rustdoc.sh
+export DOCS_RS=1 RUSTDOC=$PWD/dev/scripts/unstable-rustdoc.sh
 docs_rs() {
     cargo rustdoc --lib --manifest-path "$scratch/crates/$1/Cargo.toml" \
         "${@:2}" -- --cfg docsrs -D warnings

@@ -3,7 +3,7 @@
 
 oldest=$(sed -n 's/^rust-version = "\(.*\)"/\1.0/p' Cargo.toml)
 targets=(x86_64-unknown-linux-gnu aarch64-unknown-linux-gnu x86_64-pc-windows-msvc)
-PATH=$(scripts/fetch-rust.sh "$oldest" "${targets[@]}"):$PATH
+PATH=$(dev/scripts/fetch-rust.sh "$oldest" "${targets[@]}"):$PATH
 export RUSTFLAGS='-D warnings' CARGO_TARGET_DIR=target/oldest
 
 # Between them these two have the first one's architecture and its OS.

@@ -1,4 +1,4 @@
-//! A new user's program, which scripts/build-packaged.sh builds outside the checkout.
+//! A new user's program, which dev/scripts/build-packaged.sh builds outside the checkout.
 #![forbid(unsafe_code)]
 
 use std::env;

@@ -3,103 +3,74 @@
 #[macro_use]
 mod harness;
 
-mod buffers;
-mod dlpack;
-mod events;
-mod failures;
+mod device;
 mod fixture;
-mod futures;
 mod gather;
-mod images;
-#[cfg(feature = "interop")]
+mod image;
 mod interop;
-mod lending;
-mod neighbours;
-mod owned;
-#[cfg(target_os = "linux")]
-mod pages;
+mod memory;
 mod pool;
-#[cfg(target_os = "linux")]
-mod pool_fork;
-mod pool_waiting;
-#[cfg(target_os = "linux")]
-mod process;
 mod random;
-mod raw_calls;
-mod registration;
 mod rig;
-mod ring;
-mod scopes;
 mod staging;
-#[cfg(target_os = "linux")]
-mod staging_checkpoints;
-mod staging_files;
-mod staging_fill;
-mod staging_jobs;
-#[cfg(target_os = "linux")]
-mod staging_linux;
-mod staging_rows;
-mod staging_sharing;
-mod staging_small;
 mod surface;
 mod sweep;
-mod texture_lifetimes;
-mod textures;
+mod transfer;
 
 fn main() -> std::process::ExitCode {
     harness::run(&[
         // One module a line.
-        buffers::cases,
-        dlpack::export::cases,
-        dlpack::import::cases,
+        device::neighbours::cases,
         #[cfg(target_os = "linux")]
-        dlpack::process::cases,
-        events::cases,
-        failures::cases,
-        futures::cases,
+        device::process::cases,
+        gather::cases,
+        image::cases,
+        image::texture_lifetimes::cases,
+        image::textures::cases,
         #[cfg(feature = "interop")]
         interop::bytes::cases,
         #[cfg(feature = "interop")]
         interop::cudarc::cases,
+        interop::dlpack::export::cases,
+        interop::dlpack::import::cases,
+        #[cfg(target_os = "linux")]
+        interop::dlpack::process::cases,
         #[cfg(feature = "interop")]
         interop::mappings::cases,
         #[cfg(feature = "interop")]
         interop::numbers::cases,
         #[cfg(feature = "interop")]
         interop::tracing::cases,
-        images::cases,
-        lending::cases,
-        neighbours::cases,
-        owned::cases,
+        memory::buffers::cases,
         #[cfg(target_os = "linux")]
-        pages::cases,
-        #[cfg(target_os = "linux")]
-        process::cases,
-        random::cases,
-        raw_calls::cases,
-        registration::cases,
-        scopes::cases,
-        gather::cases,
+        memory::pages::cases,
+        memory::raw_calls::cases,
+        memory::registration::cases,
         pool::cases,
         #[cfg(target_os = "linux")]
-        pool_fork::cases,
-        pool_waiting::cases,
+        pool::fork::cases,
+        pool::waiting::cases,
+        random::cases,
         rig::cases,
-        ring::cases,
         staging::cases,
         #[cfg(target_os = "linux")]
-        staging_checkpoints::cases,
-        staging_files::cases,
-        staging_fill::cases,
-        staging_jobs::cases,
+        staging::checkpoints::cases,
+        staging::files::cases,
+        staging::fill::cases,
+        staging::jobs::cases,
         #[cfg(target_os = "linux")]
-        staging_linux::cases,
-        staging_rows::cases,
-        staging_sharing::cases,
-        staging_small::cases,
+        staging::linux::cases,
+        staging::ring::cases,
+        staging::rows::cases,
+        staging::sharing::cases,
+        staging::small::cases,
         surface::cases,
         sweep::cases,
-        texture_lifetimes::cases,
-        textures::cases,
+        transfer::events::cases,
+        transfer::failures::cases,
+        transfer::futures::cases,
+        transfer::lending::cases,
+        transfer::owned::cases,
+        transfer::scopes::cases,
     ])
 }

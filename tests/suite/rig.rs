@@ -99,7 +99,7 @@ fn a_fault_reaches_the_waiter(rig: &Rig) -> Outcome {
 }
 
 fn a_missing_kernel_is_refused(rig: &Rig) -> Outcome {
-    let ptx = include_str!("../../rig/kernels/rig.ptx");
+    let ptx = include_str!("../../dev/rig/kernels/rig.ptx");
     rig.kernel(ptx, "busy")?;
     let error = rig.kernel(ptx, "absent").unwrap_err();
     assert_eq!(error.cuda(), Some(CudaError::SymbolNotFound));

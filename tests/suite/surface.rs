@@ -82,7 +82,7 @@ fn a_loader_takes_shards_and_converts(rig: &Rig) -> Outcome {
     let (gpu, offset) = (rig.device(), 3);
     let (stager, stream) = (Stager::new(gpu)?, Stream::new(gpu)?);
     let matrix = Vec::from_iter((0..8192 * 16).map(|i| i as f32));
-    let file = crate::staging_files::file_of(&[b"abc", bytemuck::cast_slice(&matrix)].concat())?;
+    let file = crate::staging::files::file_of(&[b"abc", bytemuck::cast_slice(&matrix)].concat())?;
     let (a, b) = (
         DeviceBuf::zeroed(gpu, 1024 * 16)?,
         DeviceBuf::zeroed(gpu, 1024 * 16)?,

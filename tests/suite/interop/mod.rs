@@ -1,7 +1,13 @@
-//! The optional adapters, each against the real other side.
+//! DLPack and the optional adapters, each against the other side.
 
+#[cfg(feature = "interop")]
 pub mod bytes;
+#[cfg(feature = "interop")]
 pub mod cudarc;
+pub mod dlpack;
+#[cfg(feature = "interop")]
 pub mod mappings;
+#[cfg(feature = "interop")]
 pub mod numbers;
+#[cfg(feature = "interop")]
 pub mod tracing;

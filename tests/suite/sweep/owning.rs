@@ -17,7 +17,7 @@ use cuda_pinned_rig::data;
 
 use super::Run;
 use crate::fixture::{PAGE, block_on};
-use crate::staging_files::{contents, file_of};
+use crate::staging::files::{contents, file_of};
 
 pub const LEN: usize = 256;
 const LONG: Duration = Duration::from_secs(20);

@@ -1,0 +1,54 @@
+#!/usr/bin/env bash
+# Builds the suite, the command and the examples into bundle/, to be copied to a machine that has
+# a GPU and no Rust. There, bundle/run.sh runs them. Arguments go to cargo (--features NAME).
+#
+# With --packaged first, it also carries debug builds for `run.sh packaged`: the programs of
+# build-packaged.sh, tests/downstream-sys, and the command with libcudart linked both ways.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+
+packaged=false
+if [[ ${1:-} == --packaged ]]; then
+    packaged=true
+    shift
+fi
+
+# A flag that changed the profile would rebuild everything, so the copies are stripped instead.
+artifacts=$(cargo build --release --workspace --lib --bins --examples --test suite --features interop \
+    --message-format=json-render-diagnostics "$@")
+
+rm -rf bundle
+mkdir -p bundle/examples bundle/dlpack
+while IFS= read -r executable; do
+    case $executable in
+    */peers-rust) copy=bundle/peers-rust ;;
+    */examples/*) copy=bundle/examples/${executable##*/} ;;
+    */deps/suite-*) copy=bundle/suite ;;
+    *) copy=bundle/${executable##*/} ;;
+    esac
+    strip -o "$copy" "$executable"
+done < <(sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' <<<"$artifacts")
+
+bridge=$(grep -o '[^"]*/libdlpack_bridge\.so' <<<"$artifacts")
+strip -o bundle/dlpack/libdlpack_bridge.so "$bridge"
+cp tests/dlpack/*.py bundle/dlpack
+
+cp dev/peers/peers.py dev/peers/peers_worker.py bundle
+
+install -m 755 dev/scripts/run-bundle.sh bundle/run.sh
+
+if $packaged; then
+    dev/scripts/build-packaged.sh bundle/packaged
+    rm -r bundle/packaged/crates
+    CUDA_PINNED_TOOLKIT=$(dev/scripts/fetch-cuda.sh 13.0)
+    export CUDA_PINNED_TOOLKIT
+    target=${CARGO_TARGET_DIR:-target}
+    for feature in linked static; do
+        cargo build --locked --bin cuda-pinned --features "cuda-pinned/$feature"
+        cp "$target/debug/cuda-pinned" "bundle/packaged/cuda-pinned-$feature"
+    done
+    cargo build --manifest-path tests/downstream-sys/Cargo.toml --target-dir "$target" --examples
+    cp "$target/debug/examples/downstream-sys" "$CUDA_PINNED_TOOLKIT/lib/libcudart.so.13" bundle/packaged
+    find bundle/packaged -type f ! -name 'libcudart.*' -exec strip {} +
+fi
+du -sh bundle

@@ -1,0 +1,99 @@
+#!/usr/bin/env bash
+# Runs a bundle on a machine with a GPU. dev/scripts/bundle.sh installs this as bundle/run.sh.
+#
+#   run.sh [STEP[@SECONDS][:ARGUMENTS]]...
+#   run.sh suite 'bench@120:alloc --json'
+#
+# Steps: info, roundtrip, suite, examples, dlpack, bench, peers, stress, sanitizer; by default all.
+# Each has a time limit, and a failed step does not stop the rest. If OUT names a folder, logs and
+# peers.json go there. dlpack needs pytest, NumPy, PyTorch and JAX in $PYTHON, or else in python3;
+# peers needs NumPy, PyTorch, safetensors and CuPy.
+# One more step, packaged, runs only when named, and needs `dev/scripts/bundle.sh --packaged`.
+set -uo pipefail
+here=$(cd "$(dirname "$0")" && pwd)
+export CUDA_PINNED_REQUIRE_GPU=1
+
+summary=()
+failed=0
+
+# attempt NAME SECONDS COMMAND...
+attempt() {
+    local name=$1 limit=$2 start=$SECONDS log=/dev/null result
+    shift 2
+    [[ -d ${OUT:-} ]] && log=$OUT/$name.log
+    echo "== $name"
+    timeout --kill-after=5 "$limit" "$@" 2>&1 | tee -a "$log"
+    result=${PIPESTATUS[0]}
+    case $result in
+    0) result=ok ;;
+    124 | 137) result="KILLED (limit $limit s)" ;;
+    *) result="FAILED ($result)" ;;
+    esac
+    [[ $result == ok ]] || failed=1
+    summary+=("$(printf '%-28s %4d s  %s' "$name" $((SECONDS - start)) "$result")")
+}
+
+(($#)) || set -- info roundtrip suite examples dlpack bench peers stress sanitizer
+for request; do
+    head=${request%%:*}
+    step=${head%%@*}
+    limit=
+    arguments=()
+    [[ $head == *@* ]] && limit=${head#*@}
+    [[ $request == *:* ]] && read -ra arguments <<<"${request#*:}"
+    case $step in
+    info) attempt info "${limit:-30}" "$here/cuda-pinned" info "${arguments[@]}" ;;
+    roundtrip) attempt roundtrip "${limit:-60}" "$here/cuda-pinned" --gpu "${arguments[@]}" ;;
+    suite) attempt suite "${limit:-240}" "$here/suite" "${arguments[@]}" ;;
+    bench) attempt bench "${limit:-300}" "$here/cuda-pinned" bench "${arguments[@]}" ;;
+    stress)
+        attempt stress "${limit:-120}" env \
+            CUDA_PINNED_RANDOM_OPERATIONS="${CUDA_PINNED_RANDOM_OPERATIONS:-1000000}" \
+            CUDA_PINNED_RANDOM_THREADS="${CUDA_PINNED_RANDOM_THREADS:-16}" \
+            "$here/suite" --exact gpu::random::usage_stays_flat "${arguments[@]}"
+        ;;
+    examples)
+        for example in "$here"/examples/*; do
+            [[ -x $example ]] || continue
+            attempt "example-${example##*/}" "${limit:-60}" "$example" --gpu "${arguments[@]}"
+        done
+        ;;
+    dlpack)
+        # A process each, so that one library's crash does not hide the others' results.
+        for library in numpy torch jax; do
+            attempt "dlpack-$library" "${limit:-120}" "${PYTHON:-python3}" -B -m pytest -q \
+                --tb=short -p no:cacheprovider "$here/dlpack/test_$library.py" "${arguments[@]}"
+        done
+        ;;
+    peers)
+        attempt peers "${limit:-140}" "${PYTHON:-python3}" -B "$here/peers.py" \
+            --rust "$here/peers-rust" --output "${OUT:-.}/peers.json" "${arguments[@]}"
+        ;;
+    sanitizer)
+        # Calls that fail on purpose are not memory errors. A bare "fault" would match "default".
+        # The tool's own memory does not stay flat.
+        attempt sanitizer "${limit:-300}" \
+            "$(command -v compute-sanitizer || echo "${CUDA_PATH:-/usr/local/cuda}/bin/compute-sanitizer")" \
+            --error-exitcode 1 --target-processes all --report-api-errors no \
+            "$here/suite" --skip sim:: --skip _fault --skip ::fault --skip stays_flat "${arguments[@]}"
+        ;;
+    packaged)
+        for program in from-packages from-git cuda-pinned; do
+            attempt "packaged-$program" "${limit:-60}" "$here/packaged/$program" --gpu "${arguments[@]}"
+        done
+        # Nothing can be loaded, so these pass only if libcudart was linked.
+        linked=(env CUDA_PINNED_LIBCUDART=/nonexistent "LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$here/packaged")
+        for program in cuda-pinned-linked cuda-pinned-static downstream-sys; do
+            attempt "packaged-$program" "${limit:-60}" "${linked[@]}" "$here/packaged/$program" --gpu "${arguments[@]}"
+        done
+        ;;
+    *)
+        summary+=("$step: no such step")
+        failed=1
+        ;;
+    esac
+done
+
+echo "== summary"
+printf '%s\n' "${summary[@]}"
+exit "$failed"

@@ -1,0 +1,7 @@
+//! Allocating and registering.
+
+pub mod buffers;
+#[cfg(target_os = "linux")]
+pub mod pages;
+pub mod raw_calls;
+pub mod registration;

@@ -1,0 +1,8 @@
+//! Streams, events, and memory in flight.
+
+pub mod events;
+pub mod failures;
+pub mod futures;
+pub mod lending;
+pub mod owned;
+pub mod scopes;
