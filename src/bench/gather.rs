@@ -18,7 +18,7 @@ use super::frame::{
 
 pub const BENCHMARK: Benchmark = Benchmark {
     name: "gather",
-    about: "scattered pieces, against the faster of a copy loop and the batch call, and the link",
+    about: "scattered pieces, against the faster of a copy loop and the batch call, and one copy",
     settings: &[
         Setting::new("parts", "targets,methods", PARTS),
         Setting::new("pieces", "4096", "24"),
@@ -58,15 +58,23 @@ fn targets(cx: &Context) -> Result<()> {
         let mut job = Job::new(cx, 4 * KIB, pooled)?;
         let plan = Plan::new(job.pieces.clone());
         for direction in [Direction::Up, Direction::Down] {
-            let ways = [Way::Unplanned, Way::Planned(&plan), Way::Loop, Way::Batch];
-            let [checked, reused, looped, batched] = job.time(rounds, direction, ways)?;
-            let (baseline, against) = match (batched.median(), looped.median()) {
+            let ways = [
+                Way::Unplanned,
+                Way::Planned(&plan),
+                Way::Loop,
+                Way::Batch,
+                Way::Link,
+            ];
+            let [checked, reused, looped, batched, pinned] = job.time(rounds, direction, ways)?;
+            let (rival, against) = match (batched.median(), looped.median()) {
                 (Some(batch), Some(each)) if batch < each => (&batched, "cudaMemcpyBatchAsync"),
                 _ => (&looped, "a loop of cudaMemcpyAsync"),
             };
-            for (name, ours, target) in [("checked", &checked, 15.0), ("reused", &reused, 20.0)] {
-                let row = job.row(name, direction, ours, baseline).against(against);
-                cx.report(row.with("buffers", Some(shape)).at_least(target))?;
+            for (name, ours, share) in [("checked", &checked, 0.7), ("reused", &reused, 0.8)] {
+                let report = |row: Row| cx.report(row.with("buffers", Some(shape)));
+                report(job.row(name, direction, ours, rival).against(against))?;
+                let row = job.row(name, direction, ours, &pinned);
+                report(row.of_pinned().at_least(share))?;
             }
         }
     }
@@ -148,7 +156,7 @@ enum Way<'a> {
     Planned(&'a Plan),
     Loop,
     Batch,
-    /// One copy of a whole host buffer, unshuffled.
+    /// One copy of all the bytes from or to one pinned buffer, unshuffled.
     Link,
 }
 
@@ -235,6 +243,9 @@ impl<'a> Job<'a> {
         }
         let pieces = self.pieces.clone();
         interleave(rounds, |way, watch| {
+            if let (Way::Link, Some(bare)) = (ways[way], self.bare) {
+                return self.one_copy(bare, direction, watch);
+            }
             self.zero_destination(direction)?;
             let moved = match (ways[way], self.bare) {
                 (Way::Unplanned, _) => self.ours(&pieces, direction, watch).map(|()| true),
@@ -243,7 +254,7 @@ impl<'a> Job<'a> {
                 (_, None) => Ok(false),
             };
             if moved? {
-                self.check(direction, matches!(ways[way], Way::Link))?;
+                self.check(direction)?;
             }
             Ok(())
         })
@@ -262,16 +273,38 @@ impl<'a> Job<'a> {
         Ok(())
     }
 
-    fn check(&mut self, direction: Direction, unshuffled: bool) -> Result<()> {
-        let expected = match (direction, unshuffled) {
-            (Direction::Up, false) | (Direction::Down, true) => &self.on_device,
-            _ => &self.on_host,
-        };
+    /// One checked turn of [`Way::Link`].
+    fn one_copy(&mut self, bare: &Bare, direction: Direction, watch: &mut Watch) -> Result<()> {
+        let (stream, device) = (&self.stream, self.device.device_address());
+        stream.scope(|s| s.download(&self.zeros, &mut self.read_back))?;
+        if direction == Direction::Up {
+            stream.scope(|s| s.upload(&self.read_back, &self.device))?;
+        }
+        watch.time(|| {
+            // SAFETY: both sides are equally long, and the job's until the wait below.
+            let enqueued = unsafe {
+                match direction {
+                    Direction::Up => bare.upload(stream, &self.on_device, device),
+                    Direction::Down => bare.download(stream, device, &mut self.read_back),
+                }
+            };
+            bare.synchronize(stream).and(enqueued)
+        })?;
+        if direction == Direction::Up {
+            stream.scope(|s| s.download(&self.device, &mut self.read_back))?;
+        }
+        Ok(data::compare(&self.read_back, &self.on_device)?)
+    }
+
+    fn check(&mut self, direction: Direction) -> Result<()> {
         if direction == Direction::Up {
             (self.stream).scope(|s| s.download(&self.device, &mut self.read_back))?;
-            return Ok(data::compare(&self.read_back, expected)?);
+            return Ok(data::compare(&self.read_back, &self.on_device)?);
         }
-        let mut pairs = self.hosts.iter().zip(expected.chunks(self.hosts[0].len()));
+        let mut pairs = self
+            .hosts
+            .iter()
+            .zip(self.on_host.chunks(self.hosts[0].len()));
         Ok(pairs.try_for_each(|(host, expected)| data::compare(host, expected))?)
     }
 
@@ -294,10 +327,7 @@ impl<'a> Job<'a> {
         watch: &mut Watch,
     ) -> Result<bool> {
         let each = self.hosts[0].len();
-        let (slots, size) = match way {
-            Way::Link => (&[(0, 0)][..], each),
-            _ => (&self.slots[..], self.size),
-        };
+        let (slots, size) = (&self.slots, self.size);
         let starts = Vec::from_iter(self.hosts.iter_mut().map(|host| host.as_mut_ptr()));
         let pair = |&(host, device): &(usize, usize)| {
             let host = starts[host * size / each].wrapping_add(host * size % each);

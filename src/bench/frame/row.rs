@@ -120,6 +120,12 @@ impl Row {
         self
     }
 
+    /// Marks a row whose ratio is a share of the speed of one copy from or to pinned memory.
+    pub fn of_pinned(mut self) -> Self {
+        self.name.push_str(", of pinned");
+        self.against("pinned memory")
+    }
+
     /// Notes a tuning value, unless it was left to the library.
     pub fn with(mut self, name: &str, value: Option<impl ToString>) -> Self {
         let entry = value.map(|value| (name.into(), value.to_string()));

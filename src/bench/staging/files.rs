@@ -1,19 +1,20 @@
-//! A cached file, whole and as a model's tensors, against `mmap` and `cudaMemcpy`.
+//! A cached file, whole and as a model's tensors, against `mmap` and `cudaMemcpy`, and as a share
+//! of one copy from pinned memory.
 
 use std::fs::File;
 use std::io::Write;
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use cuda_pinned::{DeviceBuf, DeviceView, Stager};
+use cuda_pinned::{DeviceBuf, DeviceView, PinnedBuf, Stager};
 use cuda_pinned_rig::data;
 
 use super::{Ground, SHIFT, SHIFTS, tuning};
-use crate::bench::frame::{Benchmark, Context, Row, Setting, Side};
+use crate::bench::frame::{Benchmark, Context, Row, Samples, Setting, interleave};
 
 pub const BENCHMARK: Benchmark = Benchmark {
     name: "files",
-    about: "a cached file and a model's tensors, against mmap and cudaMemcpy",
+    about: "a cached file and a model's tensors, against mmap and cudaMemcpy, and a pinned copy",
     settings: &[
         Setting::new("size", "4G", "8M"),
         Setting::new("tensors", "300", "30"),
@@ -32,6 +33,7 @@ fn run(cx: &Context) -> Result<()> {
     let mut file = tempfile::tempfile()?;
     file.write_all(&ground.source[..bytes + SHIFT * SHIFTS])?;
 
+    let mut pinned = PinnedBuf::from_slice(cx.device(), &ground.source)?;
     let whole = [(0..bytes, ground.target.slice(..bytes)?)];
     let tensor = |range: Range<usize>| {
         Ok((
@@ -44,8 +46,12 @@ fn run(cx: &Context) -> Result<()> {
         .collect::<Result<_>>()?;
     for (variant, stager) in tuning::stagers(cx)? {
         for (name, pieces) in [("file", &whole[..]), ("model", &model)] {
-            let row = load(cx, (&ground, &stager), &file, name, pieces)?;
-            cx.report(row.with("variant", variant))?;
+            let bytes = pieces.iter().map(|(range, _)| range.len()).sum();
+            let [ours, mapped, copied] =
+                load(cx, (&ground, &stager), (&file, &mut pinned), pieces, bytes)?;
+            let row = |baseline| Row::speed(name, bytes, &ours, baseline).with("variant", variant);
+            cx.report(row(&mapped).against("mmap + cudaMemcpyAsync"))?;
+            cx.report(row(&copied).of_pinned().at_least(0.9))?;
         }
     }
     Ok(())
@@ -70,18 +76,27 @@ fn tensors(file_bytes: usize, count: usize) -> impl Iterator<Item = Range<usize>
         .take_while(move |range| range.end <= file_bytes)
 }
 
+/// Times the stager, a mapping, and one copy of as many `bytes` from `pinned`.
 fn load(
     cx: &Context,
     (ground, stager): (&Ground, &Stager),
-    file: &File,
-    name: &str,
+    (file, pinned): (&File, &mut [u8]),
     pieces: &[Piece],
-) -> Result<Row> {
+    bytes: usize,
+) -> Result<[Samples; 3]> {
     let stream = &ground.stream;
-    let (ours, mapped) = cx.compare(cx.number("rounds")?, |side, watch| {
+    interleave(cx.number("rounds")?, |way, watch| {
+        let bare = match (way, cx.bare()) {
+            (0, _) => None,
+            (1, Some(bare)) => Some(bare),
+            (_, Some(bare)) => {
+                return ground.bare_turn((bare, Some(pinned)), true, (bytes, 1), watch);
+            }
+            (_, None) => return Ok(()),
+        };
         let shift = ground.turns.replace(ground.turns.get() + 1) % SHIFTS * SHIFT;
-        match side {
-            Side::Ours => watch.time(|| {
+        match bare {
+            None => watch.time(|| {
                 let mut job = stager.uploads(stream);
                 for (range, dev) in pieces {
                     job.file(file, (shift + range.start) as u64, dev);
@@ -89,7 +104,7 @@ fn load(
                 job.run().and_then(|()| stream.synchronize())
             })?,
             // The mapping is made inside the timing, and removed outside it.
-            Side::Baseline(bare) => drop(watch.time(|| {
+            Some(bare) => drop(watch.time(|| {
                 // SAFETY: the file has no name, and this process does not write it any more.
                 let map = unsafe { memmap2::Mmap::map(file) }?;
                 for (range, dev) in pieces {
@@ -105,9 +120,5 @@ fn load(
         pieces
             .iter()
             .try_for_each(|(range, dev)| ground.check_device(dev, &source[range.clone()]))
-    })?;
-    let bytes = pieces.iter().map(|(range, _)| range.len()).sum();
-    Ok(Row::speed(name, bytes, &ours, &mapped)
-        .against("mmap + cudaMemcpyAsync")
-        .at_least(8.0))
+    })
 }
