@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # The optional adapters: absent by default, each one alone, and all of them together.
 
-for package in cuda-pinned:'bytes|half|memmap2|num-complex|tracing|cudarc' cuda-pinned-cli:'cudarc|arrow-.*|ark-.*'; do
+for package in cuda-pinned:'bytes|half|memmap2|num-complex|tracing|cudarc' cuda-pinned-cli:'cudarc|arrow-.*'; do
     crates=$(cargo tree --locked --package "${package%%:*}" --edges normal,build --prefix none)
     if grep -E "^(${package#*:}) v" <<<"$crates"; then
         echo "the default build of ${package%%:*} pulls these in" >&2
@@ -16,8 +16,3 @@ done
 
 cargo test --locked --all-features --lib --test suite -- interop::
 cargo test --locked --all-features --doc -- interop
-cargo run --locked --all-features --example field_elements -- --sim
-if refusal=$(cargo run --locked --all-features --example with_cudarc -- --sim 2>&1); then
-    exit 1
-fi
-grep 'needs a GPU' <<<"$refusal"

@@ -14,6 +14,7 @@ for crate in cuda-pinned cuda-pinned-sys; do
     done
 done
 cmp README.md "$scratch/crates/cuda-pinned/README.md"
+diff -r cuda-pinned/examples "$scratch/crates/cuda-pinned/examples"
 if grep -r cuda_pinned_rig "$scratch/crates"; then
     echo "a package needs the rig, which is not published" >&2
     exit 1

@@ -2,14 +2,21 @@
 //! blocks from the GPU into buffers from a pool, and later restores them to other slots. Some
 //! requests are cancelled in mid-flight, and their buffers go back to the pool by themselves.
 //!
-//! `cargo run --example kv_cache`, with `-- --gpu` or `-- --sim` to choose.
+//! With `--sim` it needs no GPU.
+//!
+//! ```toml
+//! [dependencies]
+//! cuda-pinned = { version = "0.1", features = ["sim"] }
+//! fastrand = "2"
+//! tokio = { version = "1", features = ["macros", "rt", "sync"] }
+//! ```
 
 use std::error::Error;
 use std::time::Duration;
 
 use cuda_pinned::gather::{self, Piece, Plan};
-use cuda_pinned::{DeviceBuf, DeviceView, PinnedBuf, Pool, Stream};
-use cuda_pinned_rig::{Rig, data};
+use cuda_pinned::sim::Sim;
+use cuda_pinned::{Device, DeviceBuf, DeviceView, PinnedBuf, Pool, Stream};
 use tokio::sync::{Semaphore, oneshot};
 
 const BLOCK: usize = 32 << 10;
@@ -79,8 +86,10 @@ async fn serve(
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Box<dyn Error>> {
-    let rig = Rig::from_args()?;
-    let gpu = rig.device();
+    let gpu = &match std::env::args().any(|argument| argument == "--sim") {
+        true => Sim::new().device(0)?,
+        false => Device::open(0)?,
+    };
     // Now, because loading it later could wait for the model's kernels.
     gather::load_kernel(gpu)?;
     let limit = AT_ONCE * BLOCKS_PER_REQUEST * BLOCK;
@@ -91,13 +100,12 @@ async fn main() -> Result<(), Box<dyn Error>> {
         new: DeviceBuf::zeroed(gpu, SLOTS * BLOCK)?.view(),
     };
     cache.pool.reserve(limit)?;
-    let written = data::random::<u8>(SLOTS * BLOCK, 1);
+    let mut written = vec![0; SLOTS * BLOCK];
+    fastrand::fill(&mut written);
     cache.stream.scope(|s| s.upload(&written, &cache.old))?;
 
     let mut tasks = Vec::new();
     for request in 0..REQUESTS {
-        // Stands in for the model, and keeps the offload queued for a while.
-        rig.busy(&cache.stream, Duration::from_millis(2))?;
         let (offloading, is_offloading) = oneshot::channel();
         let (want_again, wanted_again) = oneshot::channel();
         let task = tokio::spawn(serve(cache.clone(), request, offloading, wanted_again));
@@ -127,7 +135,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
     cache
         .stream
         .scope(|s| s.download(&cache.new, &mut restored))?;
-    data::compare(&restored, &expected)?;
+    assert!(restored == expected, "other bytes came back");
 
     // It can give the whole limit only if no cancelled request has kept a buffer.
     let everything = cache.pool.request::<u8>(limit);

@@ -1,14 +1,23 @@
 //! Loads every tensor of a safetensors file into a device buffer of its own, and checks it.
 //!
-//! `cargo run --release --example load_safetensors -- [FILE] [--sim]`. With no file it makes one.
+//! Its arguments are `[FILE] [--sim]`. With no file it makes one, and with `--sim` it needs no GPU.
+//!
+//! ```toml
+//! [dependencies]
+//! cuda-pinned = { version = "0.1", features = ["sim"] }
+//! fastrand = "2"
+//! memmap2 = "0.9"
+//! safetensors = "0.8"
+//! tempfile = "3"
+//! ```
 
 use std::error::Error;
 use std::fs::File;
 use std::io::Write;
 use std::process::ExitCode;
 
-use cuda_pinned::{DeviceBuf, Stager, Stream};
-use cuda_pinned_rig::{Rig, data};
+use cuda_pinned::sim::Sim;
+use cuda_pinned::{Device, DeviceBuf, Stager, Stream};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
@@ -23,12 +32,11 @@ fn main() -> ExitCode {
 }
 
 fn run() -> Result<()> {
-    let rig = Rig::from_args()?;
-    let gpu = rig.device();
-    let file = match std::env::args_os()
-        .skip(1)
-        .find(|word| word != "--sim" && word != "--gpu")
-    {
+    let gpu = &match std::env::args_os().any(|argument| argument == "--sim") {
+        true => Sim::new().device(0)?,
+        false => Device::open(0)?,
+    };
+    let file = match std::env::args_os().skip(1).find(|word| word != "--sim") {
         Some(path) => {
             File::open(&path).map_err(|error| format!("cannot open {path:?}: {error}"))?
         }
@@ -55,7 +63,9 @@ fn run() -> Result<()> {
 
     for (name, dev, range) in &tensors {
         let back = stager.download_vec(&stream, dev)?;
-        data::compare(&back, &map[range.clone()]).map_err(|error| format!("{name:?}: {error}"))?;
+        if back != map[range.clone()] {
+            return Err(format!("{name:?} came back changed").into());
+        }
     }
     let bytes: usize = tensors.iter().map(|(_, dev, _)| dev.len()).sum();
     println!(
@@ -76,8 +86,8 @@ fn generate() -> Result<File> {
     let mut weights = Vec::new();
     for layer in 0..24 {
         for (name, shape) in &shapes {
-            let bytes =
-                data::random::<u8>(2 * shape.iter().product::<usize>(), weights.len() as u64);
+            let mut bytes = vec![0; 2 * shape.iter().product::<usize>()];
+            fastrand::fill(&mut bytes);
             weights.push((format!("layers.{layer}.{name}"), shape.clone(), bytes));
         }
     }

@@ -1,12 +1,21 @@
 //! Batches of `f64` through upload, a kernel and download, double-buffered on two streams: while
 //! the kernel works on one batch, the other is copied, checked and refilled.
 //!
-//! `cargo run --example pipeline`, with `-- --sim` to use the simulator.
+//! cudarc launches the kernel. With `--sim` a closure stands in for it, and no GPU is needed.
+//!
+//! ```toml
+//! [dependencies]
+//! cuda-pinned = { version = "0.1", features = ["cudarc-fallback", "sim"] }
+//! cudarc = { version = "0.19", default-features = false, features = ["driver", "nvrtc", "std"] }
+//! ```
 
 use std::error::Error;
+use std::sync::Arc;
+use std::{env, ptr, slice};
 
-use cuda_pinned::{Device, DeviceBuf, DeviceView, PinnedBuf, Stream, Transfer, Upload};
-use cuda_pinned_rig::Rig;
+use cuda_pinned::sim::Sim;
+use cuda_pinned::{Device, DeviceBuf, DeviceView, Loan, PinnedBuf, Stream, Transfer, Upload};
+use cudarc::driver::{CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKernelArg};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -34,7 +43,7 @@ struct InFlight {
 }
 
 struct Pipeline {
-    rig: Rig,
+    kernel: Kernel,
     copies: Stream,
     compute: Stream,
 }
@@ -62,10 +71,9 @@ impl Pipeline {
         // The GPU waits here, and the CPU goes on.
         self.compute.wait_for(&upload)?;
         let (kernel, launched) = self.compute.lend(values, |loan| {
-            let (stream, at) = (&self.compute, loan.device_address);
             // SAFETY: the loan keeps the values alive until the stream has passed. Their upload
             // is ordered before the kernel, and their download after it.
-            unsafe { self.rig.axpb(stream, SCALE, at, OFFSET, at, loan.len) }
+            unsafe { self.kernel.launch(&self.compute, loan) }
         })?;
         launched?;
         Ok(InFlight {
@@ -98,13 +106,13 @@ impl Pipeline {
 }
 
 fn main() -> Result<()> {
-    // The rig opens the GPU or the simulator, and stands in for your own way to launch kernels.
-    let rig = Rig::from_args()?;
-    let gpu = rig.device().clone();
+    let (kernel, compute) = Kernel::load()?;
+    let gpu = compute.device().clone();
+    let copies = Stream::new(&gpu)?;
     let pipeline = Pipeline {
-        rig,
-        copies: Stream::new(&gpu)?,
-        compute: Stream::new(&gpu)?,
+        kernel,
+        copies,
+        compute,
     };
 
     let mut free = Slot::new(&gpu)?;
@@ -119,4 +127,83 @@ fn main() -> Result<()> {
     let (batches, name) = (TOTAL.div_ceil(BATCH), gpu.info().name);
     println!("{TOTAL} values in {batches} batches on {name}: every result is right");
     Ok(())
+}
+
+/// `x[i] = a * x[i] + b` for each `i` below `len`. Yours would come from `nvcc --ptx`.
+const PTX: &str = "
+.version 8.0
+.target sm_75
+.address_size 64
+.visible .entry axpb(.param .u64 x, .param .u32 len, .param .f64 a, .param .f64 b) {
+    .reg .pred past;
+    .reg .u32 i, width, thread, n;
+    .reg .u64 at;
+    .reg .f64 value, scale, offset;
+    mov.u32 i, %ctaid.x;
+    mov.u32 width, %ntid.x;
+    mov.u32 thread, %tid.x;
+    mad.lo.u32 i, i, width, thread;
+    ld.param.u32 n, [len];
+    setp.ge.u32 past, i, n;
+    @past ret;
+    ld.param.u64 at, [x];
+    ld.param.f64 scale, [a];
+    ld.param.f64 offset, [b];
+    mad.wide.u32 at, i, 8, at;
+    ld.f64 value, [at];
+    mul.rn.f64 value, value, scale;
+    add.rn.f64 value, value, offset;
+    st.f64 [at], value;
+    ret;
+}";
+
+/// Replace this with your own way to launch kernels.
+enum Kernel {
+    Gpu(Arc<CudaStream>, CudaFunction),
+    Sim(Sim),
+}
+
+impl Kernel {
+    /// The kernel, and the stream that it runs on.
+    fn load() -> Result<(Self, Stream)> {
+        if env::args().any(|argument| argument == "--sim") {
+            let sim = Sim::new();
+            let stream = Stream::new(&sim.device(0)?)?;
+            return Ok((Self::Sim(sim), stream));
+        }
+        // Asked before cudarc is, which panics without a driver.
+        let context = CudaContext::new(Device::open(0)?.ordinal())?;
+        let function = context.load_module(PTX.into())?.load_function("axpb")?;
+        let theirs = context.new_stream()?;
+        let stream = Stream::from_cudarc(&theirs)?;
+        Ok((Self::Gpu(theirs, function), stream))
+    }
+
+    /// # Safety
+    ///
+    /// `stream` is the one from `load`. `values` are `f64`s that are lent to it, and that nothing
+    /// else uses while the kernel runs.
+    unsafe fn launch(&self, stream: &Stream, values: Loan) -> Result<()> {
+        match self {
+            Self::Gpu(theirs, function) => {
+                let len = u32::try_from(values.len)?;
+                let mut launch = theirs.launch_builder(function);
+                launch
+                    .arg(&values.device_address)
+                    .arg(&len)
+                    .arg(&SCALE)
+                    .arg(&OFFSET);
+                // SAFETY: these are the kernel's parameters, and the caller vouches for the memory.
+                unsafe { launch.launch(LaunchConfig::for_num_elems(len)) }?;
+            }
+            Self::Sim(sim) => sim.launch(stream, move || {
+                let first = ptr::with_exposed_provenance_mut::<f64>(values.device_address as usize);
+                // SAFETY: the simulator's device memory is host memory, and the caller lends it.
+                for x in unsafe { slice::from_raw_parts_mut(first, values.len) } {
+                    *x = SCALE * *x + OFFSET;
+                }
+            })?,
+        }
+        Ok(())
+    }
 }

@@ -55,7 +55,7 @@ for request; do
     examples)
         for example in "$here"/examples/*; do
             [[ -x $example ]] || continue
-            attempt "example-${example##*/}" "${limit:-60}" "$example" --gpu "${arguments[@]}"
+            attempt "example-${example##*/}" "${limit:-60}" "$example" "${arguments[@]}"
         done
         ;;
     dlpack)

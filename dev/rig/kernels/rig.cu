@@ -1,4 +1,4 @@
-// Kernels for tests, examples and benchmarks. dev/scripts/build-ptx.sh turns this file into rig.ptx.
+// Kernels for tests and benchmarks. dev/scripts/build-ptx.sh turns this file into rig.ptx.
 
 static __device__ unsigned long long now_ns() {
     unsigned long long time;

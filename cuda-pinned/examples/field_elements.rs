@@ -1,21 +1,26 @@
 //! Another crate's type, which implements none of bytemuck's traits: a `Vec` of arkworks field
 //! elements is registered once, and goes to every GPU and back from a thread for each.
 //!
-//! `cargo run --features interop --example field_elements`, with `-- --sim` for two simulated GPUs.
+//! With `--sim` it uses two simulated GPUs.
+//!
+//! ```toml
+//! [dependencies]
+//! cuda-pinned = { version = "0.1", features = ["sim"] }
+//! ark-bn254 = { version = "0.6", default-features = false, features = ["scalar_field"] }
+//! ```
 
 use std::error::Error;
 use std::sync::Arc;
-use std::{iter, thread};
+use std::{env, iter, thread};
 
 use ark_bn254::Fr;
 use cuda_pinned::sim::Sim;
 use cuda_pinned::{Device, DeviceBuf, PinnedBuf, Registered, Stream};
-use cuda_pinned_rig::Rig;
 
 const LEN: usize = 1 << 16;
 
 fn every_gpu() -> Result<Vec<Device>, Box<dyn Error>> {
-    if Rig::from_args()?.as_sim().is_some() {
+    if env::args().any(|argument| argument == "--sim") {
         let sim = Sim::builder().devices(2).build();
         return Ok(vec![sim.device(0)?, sim.device(1)?]);
     }

@@ -1,13 +1,19 @@
 //! A program that uses cudarc, before and after one line of its upload is changed.
 //!
-//! `cargo run --release --features interop --example with_cudarc`. It needs a GPU.
+//! This example needs a GPU. Build it with `--release`.
+//!
+//! ```toml
+//! [dependencies]
+//! cuda-pinned = { version = "0.1", features = ["cudarc-fallback"] }
+//! cudarc = { version = "0.19", default-features = false, features = ["driver", "std"] }
+//! fastrand = "2"
+//! ```
 
 use std::error::Error;
 use std::sync::Arc;
 use std::time::Instant;
 
 use cuda_pinned::{Device, Stager, Stream};
-use cuda_pinned_rig::data;
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -33,7 +39,7 @@ fn speed(
 
         stream.memcpy_dtoh(&dev, &mut back)?;
         stream.synchronize()?;
-        data::compare(&back, host)?;
+        assert!(back == host, "other values came back");
     }
     seconds.sort_by(f64::total_cmp);
     Ok(size_of_val(host) as f64 / seconds[RUNS / 2] / 1e9)
@@ -47,7 +53,7 @@ fn main() -> Result<()> {
     let gpu = Device::open(0).map_err(|why| format!("this example needs a GPU: {why}"))?;
 
     let stream = CudaContext::new(0)?.default_stream();
-    let host: Vec<u32> = data::random(LEN, 1);
+    let host = Vec::from_iter((0..LEN).map(|_| fastrand::u32(..)));
 
     // Once, as the program starts.
     let (stager, ours) = (Stager::new(&gpu)?, Stream::from_cudarc(&stream)?);
