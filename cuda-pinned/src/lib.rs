@@ -1,4 +1,8 @@
-//! Safe CUDA pinned (page-locked) host memory, and transfers at the speed of the link.
+//! Safe CUDA pinned (page-locked) host memory.
+//!
+//! A GPU reads and writes pinned memory directly, so copies run at full PCIe bandwidth and overlap
+//! with other work. Building needs no CUDA toolkit. Running needs NVIDIA's driver and libcudart 12
+//! or 13: set `CUDA_PATH` if that is not found, and see [installing](manual::installing).
 //!
 //! ```
 //! use cuda_pinned::{DeviceBuf, PinnedBuf, Stream};
@@ -19,19 +23,20 @@
 //!
 //! # Where to start
 //!
+//! The [`manual`] has a page for each subject, with examples.
+//!
 //! | To | Use |
 //! |---|---|
 //! | Get pinned memory, or pin your own | [`alloc`], [`PinnedBuf`], [`register`] |
-//! | Copy it while other work runs | [`Stream::upload`], [`Stream::scope`], [`Stream::lend`] |
+//! | [Overlap copies with kernels](manual::transfers#overlapping-copies-with-kernels) | [`Stream::upload`], [`Stream::scope`], [`Stream::lend`] |
 //! | Reuse it within a limit | [`Pool`] |
-//! | Move ordinary memory and files | [`Stager`], [`Ring`] |
+//! | Move ordinary memory, or [load a file](manual::staging#loading-a-file) | [`Stager`], [`Ring`] |
 //! | Move thousands of small pieces | [`gather`] |
 //! | Copy or sample pitched images | [`image`] |
 //! | Use another library's handles | [`Stream::from_raw`], [`DeviceView::from_raw`] |
 //!
-//! Memory in flight is owned by its transfer or borrowed by a scope that waits. A failed call hands
-//! back what it was given, in a [`Failed`]. What cannot be shown to be finished is leaked, and
-//! counted by [`Device::leaked_bytes`].
+//! A copy owns its buffer until the GPU has finished with it, or borrows it inside a scope that
+//! waits; see [safety](manual::safety). A failed call hands back what it took, in a [`Failed`].
 //!
 //! # Features
 //!
@@ -39,9 +44,9 @@
 //!
 //! | Feature | Gives |
 //! |---|---|
-//! | `sim` | The simulator, for tests without a GPU |
+//! | `sim` | The [simulator](manual::simulator), for tests without a GPU |
 //! | `linked`, `static` | libcudart linked at build time |
-//! | `cudarc`, `dlpack`, `bytes`, `memmap2` | Adapters for those |
+//! | `cudarc`, `dlpack`, `bytes`, `memmap2` | [Adapters](manual::interop) for those libraries |
 //! | `half`, `num-complex` | Their types as elements |
 //! | `tracing` | Events for pinning, releasing, growth and fallbacks |
 #![warn(missing_docs)]
@@ -54,6 +59,9 @@ mod error;
 pub mod gather;
 pub mod image;
 mod interop;
+// Only rustdoc follows the `docs` symlink, so a checkout without symlinks still builds.
+#[cfg(doc)]
+pub mod manual;
 mod memory;
 mod os;
 mod pool;
