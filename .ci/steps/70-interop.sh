@@ -15,4 +15,4 @@ for features in bytes dlpack half memmap2 num-complex tracing cudarc,cudarc/cuda
 done
 
 cargo test --locked --all-features --lib --test suite -- interop::
-cargo test --locked --all-features --doc -- interop
+cargo test --locked --all-features --doc -- interop manual

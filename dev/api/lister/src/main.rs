@@ -33,7 +33,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     for item in api.items() {
         let described = &krate["index"][item.id().0.to_string()];
         let file = &described["span"]["filename"];
-        if file.as_str().is_some_and(|file| file.contains("generated"))
+        let is_unlisted = |file: &str| file.contains("generated") || file.ends_with("manual.rs");
+        if file.as_str().is_some_and(is_unlisted)
             || item.parent_id().is_some_and(|id| generated.contains(&id))
         {
             generated.insert(item.id());
