@@ -47,7 +47,7 @@ pub unsafe fn alloc(device: &Device, bytes: usize, flags: AllocFlags) -> Result<
 /// uses it afterwards.
 pub unsafe fn free(device: &Device, ptr: *mut u8) -> Result<()> {
     // SAFETY: the caller's promise is the contract of the C call.
-    device.enter()?.call("cudaFreeHost", |rt| unsafe {
+    device.call("cudaFreeHost", |rt| unsafe {
         rt.host_free(ptr.expose_provenance())
     })
 }
@@ -88,7 +88,7 @@ pub unsafe fn register(
 pub unsafe fn unregister(device: &Device, ptr: *mut u8) -> Result<()> {
     let address = ptr.expose_provenance();
     // SAFETY: the caller's promise is the contract of the C call.
-    device.enter()?.call("cudaHostUnregister", |rt| unsafe {
+    device.call("cudaHostUnregister", |rt| unsafe {
         rt.host_unregister(address)
     })
 }

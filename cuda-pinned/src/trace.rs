@@ -8,7 +8,7 @@
 macro_rules! event {
     ($level:ident, $device:expr, $message:literal $(, $name:ident = $value:expr)* $(,)?) => {{
         #[cfg(feature = "tracing")]
-        if !$device.has_forked() && !$crate::os::process::is_exiting() {
+        if !$device.is_forked_or_exiting() {
             $crate::sync::contain(|| {
                 ::tracing::event!(
                     target: "cuda_pinned",

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::mem;
 
 use super::Device;
-use crate::error::{Result, insist};
+use crate::error::{Result, with_retries};
 use crate::runtime::{CaptureMode, Runtime, Status};
 
 /// Proof that the device's context is current on this thread, with a capture mode in which our
@@ -22,11 +22,20 @@ impl Device {
         self.enter_with(false)
     }
 
+    /// Enters the context for one C call, which `name` names.
+    pub(crate) fn call<T>(
+        &self,
+        name: &'static str,
+        call: impl FnOnce(&dyn Runtime) -> Status<T>,
+    ) -> Result<T> {
+        self.enter()?.call(name, call)
+    }
+
     /// Drops a user's owner inside the context, on whichever thread this is: destructors such as
     /// cudarc's free in the context that is current. If it cannot be entered, the owner still goes.
     pub(crate) fn drop_owner<O>(&self, owner: O) {
         // Pushed even if it is current, so that the pop undoes a destructor's `cuCtxSetCurrent`.
-        let _entered = mem::needs_drop::<O>().then(|| insist(|| self.enter_with(true)));
+        let _entered = mem::needs_drop::<O>().then(|| with_retries(|| self.enter_with(true)));
         drop(owner);
     }
 
@@ -66,7 +75,7 @@ impl<'a> Cuda<'a> {
         call: impl FnOnce(&dyn Runtime) -> Status<T>,
     ) -> Result<T> {
         self.device
-            .driver()
+            .backend()
             .check(name, call(self.device.runtime()))
     }
 

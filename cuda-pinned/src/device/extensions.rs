@@ -4,7 +4,7 @@
 use std::any::Any;
 use std::sync::{Arc, OnceLock, RwLock};
 
-use super::{Device, Driver};
+use super::{Backend, Device};
 use crate::error::{CudaError, Error, ErrorKind, Result};
 use crate::sync::unpoisoned;
 
@@ -14,11 +14,11 @@ use crate::sync::unpoisoned;
 pub(crate) struct Extensions {
     values: RwLock<Vec<Arc<dyn Any + Send + Sync>>>,
     /// Releases the memory of finished, dropped transfers. Unset until there has been one.
-    reclaim: OnceLock<fn(&Arc<Driver>)>,
+    reclaim: OnceLock<fn(&Arc<Backend>)>,
 }
 
 impl Extensions {
-    pub fn set_reclaim(&self, reclaim: fn(&Arc<Driver>)) {
+    pub fn set_reclaim(&self, reclaim: fn(&Arc<Backend>)) {
         self.reclaim.get_or_init(|| reclaim);
     }
 
@@ -58,11 +58,11 @@ impl Device {
         let lacks_room = error.kind() == ErrorKind::OutOfMemory
             || error.cuda() == Some(CudaError::OperatingSystem);
         let reclaim = self
-            .driver()
+            .backend()
             .extensions
             .reclaim
             .get()
             .filter(|_| lacks_room);
-        reclaim.map(|reclaim| reclaim(self.driver())).is_some()
+        reclaim.map(|reclaim| reclaim(self.backend())).is_some()
     }
 }

@@ -79,7 +79,7 @@ impl Lease {
 
     /// From now on, no pin that holds `address` goes. It waits out one that is going.
     pub fn add(&mut self, address: usize) {
-        let leases = &self.device.driver().leases;
+        let leases = &self.device.backend().leases;
         let is_closed = |state: &mut State| state.closed.iter().any(|r| r.contains(&address));
         let state = unpoisoned(leases.state.lock());
         let mut state = unpoisoned(leases.reopened.wait_while(state, is_closed));
@@ -105,11 +105,11 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if self.device.has_forked() {
+        let leases = &self.device.backend().leases;
+        self.device.unless_forked(|| self.lessee.work.set(None));
+        let Some(mut state) = self.device.lock_unless_forked(&leases.state) else {
             return;
-        }
-        _ = self.lessee.work.set(None);
-        let mut state = unpoisoned(self.device.driver().leases.state.lock());
+        };
         for &address in &self.addresses {
             state.taken.remove(&self.key(address));
         }

@@ -1,8 +1,9 @@
 //! A GPU, and the state that everything on it shares.
 
+mod backend;
 mod context;
-mod driver;
 mod extensions;
+mod fork;
 mod info;
 mod leases;
 mod orphans;
@@ -13,15 +14,15 @@ use std::hash::{Hash, Hasher};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
+pub(crate) use backend::Backend;
 pub(crate) use context::Cuda;
-pub(crate) use driver::Driver;
 pub(crate) use extensions::Extensions;
 pub use info::{DeviceInfo, HostInfo};
 pub(crate) use leases::{Lease, Reader};
 pub(crate) use registry::Region;
 
 use crate::error::{CudaError, Error, ErrorKind, Result};
-use crate::os;
+
 use crate::runtime::{EventOptions, Properties, RawContext, RawEvent, Runtime, Versions};
 use crate::sync::{contain, unpoisoned};
 
@@ -41,7 +42,7 @@ type DropHook = Arc<dyn Fn(&Error) + Send + Sync>;
 pub struct Device(Arc<Handle>);
 
 struct Handle {
-    driver: Arc<Driver>,
+    backend: Arc<Backend>,
     state: Arc<State>,
 }
 
@@ -64,7 +65,7 @@ impl Device {
     /// [`ErrorKind::NotInstalled`] without libcudart, [`CudaError::InsufficientDriver`] without a
     /// driver, and [`CudaError::NoDevice`] or [`CudaError::InvalidDevice`] without that GPU.
     pub fn open(ordinal: usize) -> Result<Self> {
-        Driver::real()?.open(ordinal)
+        Backend::real()?.open(ordinal)
     }
 
     /// The number of GPUs. It creates no context.
@@ -72,7 +73,7 @@ impl Device {
     /// # Errors
     /// As [`open`](Self::open).
     pub fn count() -> Result<usize> {
-        Driver::real()?.device_count()
+        Backend::real()?.device_count()
     }
 
     /// The number that this GPU was opened with.
@@ -90,24 +91,20 @@ impl Device {
     /// `Drop`. It replaces the one before, may run on any thread, and is not called in a forked
     /// child or at exit. A panic in it is caught.
     pub fn on_drop_error(&self, hook: impl Fn(&Error) + Send + Sync + 'static) {
-        if !self.has_forked() {
-            let replaced = unpoisoned(self.0.state.drop_hook.lock()).replace(Arc::new(hook));
-            drop(replaced);
-        }
+        let replaced = (self.lock_unless_forked(&self.0.state.drop_hook))
+            .and_then(|mut slot| slot.replace(Arc::new(hook)));
+        drop(replaced);
     }
 
     pub(crate) fn count_leak(&self, bytes: usize) {
-        self.0
-            .state
-            .leaked_bytes
-            .fetch_add(bytes, Ordering::Relaxed);
+        let leaked = &self.0.state.leaked_bytes;
+        leaked.fetch_add(bytes, Ordering::Relaxed);
     }
 
     /// Counts `leaked` bytes, and tells the hook. Never call it under a lock.
     pub(crate) fn report(&self, leaked: usize, error: &Error) {
         self.count_leak(leaked);
-        let exiting = os::process::is_exiting() || error.cuda() == Some(CudaError::CudartUnloading);
-        if exiting || self.has_forked() {
+        if self.is_forked_or_exiting() || error.cuda() == Some(CudaError::CudartUnloading) {
             return;
         }
         let hook = unpoisoned(self.0.state.drop_hook.lock()).clone();
@@ -116,14 +113,14 @@ impl Device {
         }
     }
 
-    pub(crate) fn driver(&self) -> &Arc<Driver> {
-        &self.0.driver
+    pub(crate) fn backend(&self) -> &Arc<Backend> {
+        &self.0.backend
     }
 
     /// For calls into the OS and questions that need no context. CUDA calls go through
     /// [`enter`](Self::enter).
     pub(crate) fn runtime(&self) -> &dyn Runtime {
-        self.0.driver.runtime()
+        self.0.backend.runtime()
     }
 
     pub(crate) fn properties(&self) -> &Properties {
@@ -140,15 +137,6 @@ impl Device {
 
     pub(crate) fn spare_events(&self, options: EventOptions) -> &Mutex<Vec<RawEvent>> {
         &self.0.state.spare_events[usize::from(options.timed) * 2 + usize::from(options.sleeps)]
-    }
-
-    /// In a forked child any lock may be held for good, so this is asked before each.
-    pub(crate) fn has_forked(&self) -> bool {
-        self.0.driver.has_forked()
-    }
-
-    pub(crate) fn refuse_if_forked(&self) -> Result<()> {
-        self.0.driver.refuse_if_forked()
     }
 
     /// Refuses `what`, which belongs to `owner`, unless that is this device.

@@ -24,15 +24,15 @@ impl Device {
     /// # Safety
     /// The caller owns the registration, and no work in flight uses it.
     pub(crate) unsafe fn orphan(&self, start: usize, bytes: usize) -> Result<()> {
-        unpoisoned(self.driver().orphans.0.lock()).insert(start, bytes);
-        let opened = self.driver().opened();
+        unpoisoned(self.backend().orphans.0.lock()).insert(start, bytes);
+        let opened = self.backend().opened();
         let mut others = opened.iter().filter(|&other| other != self);
         others.try_for_each(Device::unregister_orphans)
     }
 
     /// Fails if this context is live and keeps one. If it is lost too, they wait for the next.
     pub(super) fn unregister_orphans(&self) -> Result<()> {
-        let mut orphans = unpoisoned(self.driver().orphans.0.lock());
+        let mut orphans = unpoisoned(self.backend().orphans.0.lock());
         while let Some((&start, &bytes)) = orphans.first_key_value() {
             match self.unregister_orphan(start, bytes) {
                 Ok(()) => _ = orphans.remove(&start),

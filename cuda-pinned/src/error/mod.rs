@@ -14,7 +14,7 @@ pub use failed::Failed;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Makes a call whose failure would cost a leak or an abort, up to three times.
-pub(crate) fn insist<T>(mut call: impl FnMut() -> Result<T>) -> Result<T> {
+pub(crate) fn with_retries<T>(mut call: impl FnMut() -> Result<T>) -> Result<T> {
     (1..3).fold(call(), |last, _| match last {
         Err(error) if !error.ends_all_work() => call(),
         settled => settled,

@@ -2,8 +2,8 @@
 
 use std::ptr;
 
-use super::pieces::Sealed;
-use super::run::Hosts;
+use super::plan::Sealed;
+use super::run::HostBuffers;
 use super::{Method, Pieces, Plan};
 use crate::error::{Failed, Result};
 use crate::runtime::Direction;
@@ -13,11 +13,11 @@ use crate::transfer::{
     Transfer, Upload,
 };
 
-fn shared<'a, T: 'a, H>(buffers: impl IntoIterator<Item = &'a H>) -> Hosts
+fn shared<'a, T: 'a, H>(buffers: impl IntoIterator<Item = &'a H>) -> HostBuffers
 where
     H: AsRef<[T]> + ?Sized + 'a,
 {
-    Hosts::new(buffers.into_iter().map(|one| ptr::from_ref(one.as_ref())))
+    HostBuffers::new(buffers.into_iter().map(|one| ptr::from_ref(one.as_ref())))
 }
 
 impl Stream {
@@ -38,8 +38,8 @@ impl Stream {
         Transfer::start(self, sources, |submission, sources| {
             let slices = sources.iter().map(|source| source.host_slice(Token(())));
             // SAFETY: the transfer owns the sources until the work ends, and only shares them.
-            pieces.with_job(Token(()), |job| unsafe {
-                job.run(submission, Direction::Up, &shared(slices), devices)
+            pieces.with_plan(Token(()), |plan| unsafe {
+                plan.run(submission, Direction::Up, &shared(slices), devices)
             })
         })
     }
@@ -61,19 +61,19 @@ impl Stream {
             let hosts = exclusive(slices.map(|one| one.host_slice_mut(Token(()))));
             // SAFETY: the transfer owns the destinations until the work ends, and shows none of
             // them; each is the only way to its elements. A `DeviceSource` holds valid elements.
-            pieces.with_job(Token(()), |job| unsafe {
-                job.run(submission, Direction::Down, &hosts, devices)
+            pieces.with_plan(Token(()), |plan| unsafe {
+                plan.run(submission, Direction::Down, &hosts, devices)
             })
         })
     }
 }
 
-fn exclusive<'a, T: 'a, H>(buffers: impl IntoIterator<Item = &'a mut H>) -> Hosts
+fn exclusive<'a, T: 'a, H>(buffers: impl IntoIterator<Item = &'a mut H>) -> HostBuffers
 where
     H: AsMut<[T]> + ?Sized + 'a,
 {
     let slices = buffers.into_iter().map(|one| ptr::from_mut(one.as_mut()));
-    Hosts::new(slices.map(<*mut [T]>::cast_const))
+    HostBuffers::new(slices.map(<*mut [T]>::cast_const))
 }
 
 impl<'scope> Scope<'scope, '_> {
@@ -93,8 +93,8 @@ impl<'scope> Scope<'scope, '_> {
         let (hosts, devices) = (shared(sources), Vec::from_iter(destinations));
         self.submit(|submission| {
             // SAFETY: the sources are borrowed for the whole scope, which waits for the work.
-            pieces.with_job(Token(()), |job| unsafe {
-                job.run(submission, Direction::Up, &hosts, devices)
+            pieces.with_plan(Token(()), |plan| unsafe {
+                plan.run(submission, Direction::Up, &hosts, devices)
             })
         })
     }
@@ -126,8 +126,8 @@ impl<'scope> Scope<'scope, '_> {
         self.submit(|submission| {
             // SAFETY: each destination is borrowed exclusively for the whole scope, which waits for
             // the work. A `DeviceSource` holds valid elements.
-            pieces.with_job(Token(()), |job| unsafe {
-                job.run(submission, Direction::Down, &hosts, devices)
+            pieces.with_plan(Token(()), |plan| unsafe {
+                plan.run(submission, Direction::Down, &hosts, devices)
             })
         })
     }
@@ -146,8 +146,8 @@ impl Plan {
         hosts: impl IntoIterator<Item = &'a H>,
     ) -> Result<Method> {
         let hosts = shared(hosts);
-        self.with_job(Token(()), |job| {
-            job.choose(&mut Submission::new(stream), &hosts)
+        self.with_plan(Token(()), |plan| {
+            plan.choose(&mut Submission::new(stream), &hosts)
         })
     }
 }

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use super::plan::{Piece, Place};
+use super::piece::{Piece, Position};
 use crate::error::{Error, ErrorKind, Result};
 
 /// Caps the bitmap of the overlap check, so that it is smaller than the list of pieces.
@@ -19,7 +19,7 @@ pub(super) enum Side {
 
 impl Side {
     #[inline]
-    fn of(self, piece: &Piece) -> Place {
+    fn of(self, piece: &Piece) -> Position {
         match self {
             Self::Host => piece.host,
             Self::Device => piece.device,
@@ -36,7 +36,7 @@ impl Side {
 
 /// One side of the pieces, taken as if they all lay in one buffer.
 #[derive(Clone, Copy)]
-struct Outline {
+struct Summary {
     last_index: usize,
     start: usize,
     end: usize,
@@ -46,7 +46,7 @@ struct Outline {
     overflows: bool,
 }
 
-impl Outline {
+impl Summary {
     const EMPTY: Self = Self {
         last_index: 0,
         start: usize::MAX,
@@ -57,7 +57,7 @@ impl Outline {
     };
 
     #[inline]
-    fn add(&mut self, Place { index, offset }: Place, len: usize) {
+    fn add(&mut self, Position { index, offset }: Position, len: usize) {
         let (end, wrapped) = offset.overflowing_add(len);
         self.last_index = self.last_index.max(index);
         self.ascending &= offset >= self.end;
@@ -69,7 +69,7 @@ impl Outline {
 }
 
 struct Facts {
-    outline: Outline,
+    outline: Summary,
     /// Made only once a call has brought that many buffers, so a wild index allocates nothing.
     usage: OnceLock<Usage>,
     overlap: OnceLock<Option<[usize; 2]>>,
@@ -96,7 +96,7 @@ impl<'a> Checked<'a> {
     pub fn new(all: impl Into<Cow<'a, [Piece]>>) -> Self {
         let all = all.into();
         let (mut count, mut elements) = (0, 0usize);
-        let (mut host, mut device) = (Outline::EMPTY, Outline::EMPTY);
+        let (mut host, mut device) = (Summary::EMPTY, Summary::EMPTY);
         for piece in all.iter().filter(|piece| piece.len > 0) {
             count += 1;
             elements = elements.saturating_add(piece.len);
@@ -152,7 +152,7 @@ impl<'a> Checked<'a> {
             let mut spans = vec![0..0; outline.last_index + 1];
             let mut ascending = true;
             for (_, piece) in self.numbered() {
-                let Place { index, offset } = side.of(piece);
+                let Position { index, offset } = side.of(piece);
                 let (span, end) = (&mut spans[index], offset + piece.len);
                 ascending &= offset >= span.end;
                 *span = match span.end {
@@ -168,7 +168,7 @@ impl<'a> Checked<'a> {
     fn out_of_bounds(&self, side: Side, lengths: &[usize]) -> Error {
         let (buffer, given) = (side.buffer(), lengths.len());
         let message = self.numbered().find_map(|(number, piece)| {
-            let Place { index, offset } = side.of(piece);
+            let Position { index, offset } = side.of(piece);
             let end = offset as u128 + piece.len as u128;
             match lengths.get(index) {
                 None => Some(format!(
@@ -198,7 +198,7 @@ impl<'a> Checked<'a> {
             }
             // Puts the buffers far apart on one line.
             self.overlap(|piece| {
-                let Place { index, offset } = side.of(piece);
+                let Position { index, offset } = side.of(piece);
                 let start = (index as u128) << usize::BITS | offset as u128;
                 start..start + piece.len as u128
             })
@@ -223,7 +223,7 @@ impl<'a> Checked<'a> {
         }
         let mut marks = vec![0; words];
         self.numbered().all(|(_, piece)| {
-            let Place { index, offset } = side.of(piece);
+            let Position { index, offset } = side.of(piece);
             let first = bases[index].wrapping_add(offset >> shift);
             mark(&mut marks, first, first + (piece.len >> shift) - 1)
         })
@@ -245,7 +245,7 @@ impl<'a> Checked<'a> {
         }
         let mut words = Vec::with_capacity(self.count);
         words.extend(self.numbered().map(|(number, piece)| {
-            let Place { index, offset } = side.of(piece);
+            let Position { index, offset } = side.of(piece);
             (bases[index] + offset as u64) << bits | number as u64
         }));
         words.sort_unstable();

@@ -38,7 +38,7 @@ pub(super) fn available(cuda: &Cuda<'_>) -> Result<Option<RawKernel>> {
 
 fn load(cuda: &Cuda<'_>, retry: bool) -> Result<RawKernel> {
     let device = cuda.device();
-    let all = device.driver().extensions.get::<Attempts>();
+    let all = device.backend().extensions.get::<Attempts>();
     let attempt = Arc::clone(
         unpoisoned(all.0.lock())
             .entry(device.ordinal())

@@ -1,7 +1,7 @@
 //! The kernel, for parts of the library that have addresses in place of a plan.
 
 use super::kernel;
-use super::plan::Options;
+use super::options::Options;
 use super::table::{Located, for_each_launch};
 use crate::error::Result;
 use crate::runtime::Direction;

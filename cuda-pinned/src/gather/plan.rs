@@ -1,86 +1,13 @@
-//! What to move, and the user's limits on how.
+//! What a call takes as its pieces: a plan, or the pieces themselves.
 #![forbid(unsafe_code)]
 
 use std::fmt;
 use std::sync::Arc;
 
-use super::Method;
 use super::check::Checked;
-use crate::runtime::gather::LARGE_TABLE;
-
-/// An element of one of a call's buffers.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(super) struct Place {
-    pub index: usize,
-    pub offset: usize,
-}
-
-/// A run of elements, with its place in a host buffer and in a device view.
-///
-/// ```
-/// // 512 elements: from 4096 in the third host buffer, and from 0 in the first device view.
-/// let piece = cuda_pinned::gather::Piece::new(512).host(2, 4096).device(0, 0);
-/// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[must_use]
-pub struct Piece {
-    pub(super) host: Place,
-    pub(super) device: Place,
-    pub(super) len: usize,
-}
-
-impl Piece {
-    /// `len` elements, at the start of the first buffer on each side. An empty piece is ignored.
-    #[inline]
-    pub const fn new(len: usize) -> Self {
-        let start = Place {
-            index: 0,
-            offset: 0,
-        };
-        Self {
-            host: start,
-            device: start,
-            len,
-        }
-    }
-
-    /// Places it `offset` elements into the call's host buffer number `index`.
-    #[inline]
-    pub const fn host(mut self, index: usize, offset: usize) -> Self {
-        self.host = Place { index, offset };
-        self
-    }
-
-    /// Places it `offset` elements into the call's device view number `index`.
-    #[inline]
-    pub const fn device(mut self, index: usize, offset: usize) -> Self {
-        self.device = Place { index, offset };
-        self
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Options {
-    pub preferred: Option<Method>,
-    pub max_blocks: u32,
-    pub threads: u32,
-    pub per_launch: usize,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            preferred: None,
-            // `bench gather --set parts=tuning` on an H200 (PCIe 5), 4096 pieces of 4 KiB: 64 blocks
-            // of 512 threads went up at 42.5 GB/s, 64 of 256 at 41.5 and 16 of 256 at 37.5, and 128
-            // blocks gained nothing. Down, every grid gave 40 to 45.
-            max_blocks: 64,
-            threads: 512,
-            // In the same run, tables of 128 went up at 33 GB/s.
-            per_launch: LARGE_TABLE,
-        }
-    }
-}
+use super::options::{Method, Options};
+use super::piece::Piece;
+use crate::transfer::sealed::Token;
 
 /// A list of [`Piece`]s that is checked once and can run many times: either way, on any device, and
 /// with any buffers that are long enough.
@@ -137,7 +64,7 @@ impl Plan {
     #[cfg(any(test, feature = "__tuning"))]
     #[doc(hidden)]
     pub fn pieces_per_launch(mut self, pieces: usize) -> Self {
-        self.options.per_launch = pieces.clamp(1, LARGE_TABLE);
+        self.options.per_launch = pieces.clamp(1, crate::runtime::gather::LARGE_TABLE);
         self
     }
 }
@@ -154,5 +81,60 @@ impl fmt::Debug for Plan {
             .field("pieces", &self.pieces.count)
             .field("options", &self.options)
             .finish()
+    }
+}
+
+/// Pieces and options, wherever they are kept.
+#[derive(Clone, Copy)]
+#[allow(missing_debug_implementations)]
+pub struct PlanRef<'a> {
+    pub(super) pieces: &'a Checked<'a>,
+    pub(super) options: Options,
+}
+
+pub trait Sealed {
+    fn with_plan<R>(&self, _: Token, run: impl FnOnce(PlanRef<'_>) -> R) -> R;
+}
+
+/// The pieces of a call: a [`Plan`], which is checked once; a slice, array or `Vec` of [`Piece`],
+/// which each call checks; or a reference to any of these. Sealed.
+pub trait Pieces: Sealed {}
+
+impl<P: Sealed + ?Sized> Pieces for P {}
+
+impl Sealed for Plan {
+    fn with_plan<R>(&self, _: Token, run: impl FnOnce(PlanRef<'_>) -> R) -> R {
+        run(PlanRef {
+            pieces: &self.pieces,
+            options: self.options,
+        })
+    }
+}
+
+// Borrowed, since the page faults of a copy can cost more than all the checks.
+impl Sealed for [Piece] {
+    fn with_plan<R>(&self, _: Token, run: impl FnOnce(PlanRef<'_>) -> R) -> R {
+        run(PlanRef {
+            pieces: &Checked::new(self),
+            options: Options::default(),
+        })
+    }
+}
+
+impl<const N: usize> Sealed for [Piece; N] {
+    fn with_plan<R>(&self, _: Token, run: impl FnOnce(PlanRef<'_>) -> R) -> R {
+        self[..].with_plan(Token(()), run)
+    }
+}
+
+impl Sealed for Vec<Piece> {
+    fn with_plan<R>(&self, _: Token, run: impl FnOnce(PlanRef<'_>) -> R) -> R {
+        self[..].with_plan(Token(()), run)
+    }
+}
+
+impl<P: Sealed + ?Sized> Sealed for &P {
+    fn with_plan<R>(&self, _: Token, run: impl FnOnce(PlanRef<'_>) -> R) -> R {
+        (**self).with_plan(Token(()), run)
     }
 }

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use super::Method;
 use super::check::Side;
-use super::method::Route;
-use super::pieces::Job;
+use super::plan::PlanRef;
+use super::route::Route;
 use super::table::{Located, for_each_launch};
 use crate::error::Result;
 use crate::memory::Pinned;
@@ -15,14 +15,14 @@ use crate::transfer::Submission;
 use crate::transfer::sealed::{Bind, Token};
 
 /// A run's host buffers.
-pub(super) struct Hosts {
+pub(super) struct HostBuffers {
     addresses: Vec<usize>,
     lengths: Vec<usize>,
     /// Of an element.
     size: usize,
 }
 
-impl Hosts {
+impl HostBuffers {
     pub fn new<T>(slices: impl Iterator<Item = *const [T]>) -> Self {
         let (addresses, lengths) = slices
             .map(|slice| (slice.expose_provenance(), slice.len()))
@@ -72,7 +72,7 @@ impl Hosts {
     }
 }
 
-impl Job<'_> {
+impl PlanRef<'_> {
     /// The pieces, in buffers that start at these addresses.
     fn located<'a>(
         &'a self,
@@ -87,7 +87,11 @@ impl Job<'_> {
         })
     }
 
-    pub(super) fn choose(&self, submission: &mut Submission<'_>, hosts: &Hosts) -> Result<Method> {
+    pub(super) fn choose(
+        &self,
+        submission: &mut Submission<'_>,
+        hosts: &HostBuffers,
+    ) -> Result<Method> {
         submission.device().refuse_if_forked()?;
         let spans = self.pieces.fit(Side::Host, &hosts.lengths)?;
         Ok(match hosts.mapped(submission, spans, Direction::Up)? {
@@ -106,7 +110,7 @@ impl Job<'_> {
         &self,
         submission: &mut Submission<'a>,
         direction: Direction,
-        hosts: &Hosts,
+        hosts: &HostBuffers,
         devices: Vec<impl Bind<T> + 'a>,
     ) -> Result<()> {
         // First, since a plan's memory of its checks is behind locks.

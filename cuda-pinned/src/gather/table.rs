@@ -4,7 +4,7 @@
 //! copies the pieces of one table while the CPU fills the next.
 #![forbid(unsafe_code)]
 
-use super::plan::Options;
+use super::options::Options;
 use crate::error::Result;
 use crate::runtime::Direction;
 use crate::runtime::gather::{Entry, LANES, LARGE_TABLE, LINE, Launch, SMALL_TABLE, TILE};

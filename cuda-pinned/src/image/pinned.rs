@@ -10,8 +10,9 @@ use super::storage::{bytes_of, bytes_of_mut};
 use super::{Layout, Limits, Planes, Storage, StorageMut};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Failed, Result};
-use crate::memory::{AllocOptions, PinnedBuf, PoolId};
-use crate::transfer::sealed::{Cargo, Host, HostMut, Token};
+use crate::memory::{AllocOptions, PinnedBuf};
+use crate::transfer::Parking;
+use crate::transfer::sealed::{Host, HostMut, Payload, Token};
 use crate::transfer::{HostDestination, HostSource, Lend, Loan, Submission};
 
 /// Pinned memory `B` that holds pixels where `L` says: a [`Layout`], or a tuple with one for each
@@ -227,13 +228,13 @@ impl<L: fmt::Debug, B: fmt::Debug> fmt::Debug for Image<L, B> {
     }
 }
 
-impl<L, B: Storage> Cargo for Image<L, B> {
-    fn cargo_bytes(&self, token: Token) -> usize {
-        self.storage.cargo_bytes(token)
+impl<L, B: Storage> Payload for Image<L, B> {
+    fn payload_bytes(&self, token: Token) -> usize {
+        self.storage.payload_bytes(token)
     }
 
-    fn park(&mut self, token: Token) -> Option<PoolId> {
-        self.storage.park(token)
+    fn park(&mut self, parking: &mut Parking) {
+        self.storage.park(parking)
     }
 }
 

@@ -14,9 +14,10 @@ use super::{
 };
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Failed, Result};
-use crate::memory::{PinnedBuf, PoolId};
+use crate::memory::PinnedBuf;
 use crate::runtime::image::{RawTexture, TextureRequest};
-use crate::transfer::sealed::{Cargo, Host, HostMut, Token};
+use crate::transfer::Parking;
+use crate::transfer::sealed::{Host, HostMut, Payload, Token};
 use crate::transfer::{HostDestination, HostSource, Lend, Submission};
 
 /// One plane of a lent [`Texture`], as a kernel sees it.
@@ -119,7 +120,7 @@ fn base(device: &Device, storage: &impl Storage, shape: Shape) -> Result<usize> 
         shape.span().len(),
     );
     let cuda = device.enter()?;
-    let region = device.driver().registry.find(address);
+    let region = device.backend().registry.find(address);
     let pin = cuda.pin_at(address, region.as_deref())?;
     // Storage of another machine, as of a simulator, may lie in a pin that can go at any time.
     let is_own =
@@ -325,7 +326,7 @@ impl<L: Planes, B: Storage> Deref for Texture<L, B> {
 impl<L: Planes, B: Storage> Drop for Texture<L, B> {
     fn drop(&mut self) {
         if let Err(error) = self.destroy_objects() {
-            let bytes = self.cargo_bytes(Token(()));
+            let bytes = self.payload_bytes(Token(()));
             mem::forget(self.image.take());
             self.device.report(bytes, &error.with_bytes(bytes));
         }
@@ -341,28 +342,31 @@ impl<L: Planes, B: Storage> fmt::Debug for Texture<L, B> {
     }
 }
 
-impl<L: Planes, B: Storage> Cargo for Texture<L, B> {
-    fn cargo_bytes(&self, token: Token) -> usize {
-        (**self).cargo_bytes(token)
+impl<L: Planes, B: Storage> Payload for Texture<L, B> {
+    fn payload_bytes(&self, token: Token) -> usize {
+        (**self).payload_bytes(token)
     }
 
-    fn park(&mut self, token: Token) -> Option<PoolId> {
-        self.image_mut().park(token)
-    }
-}
-
-impl<L: Planes, B: Storage> Cargo for Arc<Texture<L, B>> {
-    fn cargo_bytes(&self, token: Token) -> usize {
-        (**self).cargo_bytes(token)
-    }
-
-    fn park(&mut self, token: Token) -> Option<PoolId> {
-        Arc::get_mut(self)?.park(token)
+    fn park(&mut self, parking: &mut Parking) {
+        self.image_mut().park(parking)
     }
 }
 
-impl<L: Planes, B: Storage> Cargo for &Texture<L, B> {
-    fn cargo_bytes(&self, _: Token) -> usize {
+impl<L: Planes, B: Storage> Payload for Arc<Texture<L, B>> {
+    fn payload_bytes(&self, token: Token) -> usize {
+        (**self).payload_bytes(token)
+    }
+
+    fn park(&mut self, parking: &mut Parking) {
+        match Arc::get_mut(self) {
+            Some(texture) => texture.park(parking),
+            None => parking.add_unpooled(),
+        }
+    }
+}
+
+impl<L: Planes, B: Storage> Payload for &Texture<L, B> {
+    fn payload_bytes(&self, _: Token) -> usize {
         0
     }
 }

@@ -6,7 +6,7 @@ use super::RegisterFlags;
 use super::pin::Pin;
 use super::registered::pin_slice;
 use crate::device::Device;
-use crate::error::{ErrorKind, Result, insist};
+use crate::error::{ErrorKind, Result, with_retries};
 use crate::os;
 
 /// Pins `slice`, read-only, while `work` runs.
@@ -73,7 +73,7 @@ impl Borrow {
             return Ok(());
         };
         // SAFETY: the closure has ended, and with it every scope that borrowed from it.
-        match insist(|| unsafe { pin.release_everywhere() }) {
+        match with_retries(|| unsafe { pin.release_everywhere() }) {
             Ok(released) => released,
             // No device reaches a child's copy of the memory.
             Err(error) if error.kind() == ErrorKind::Forked => Err(error),

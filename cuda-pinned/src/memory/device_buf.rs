@@ -22,9 +22,7 @@ struct Plain(usize);
 impl Backing for Plain {
     fn release(&mut self, device: &Device) -> Result<()> {
         // SAFETY: `cudaMalloc` gave this address, and no view or transfer is left.
-        device
-            .enter()?
-            .call("cudaFree", |rt| unsafe { rt.device_free(self.0) })
+        device.call("cudaFree", |rt| unsafe { rt.device_free(self.0) })
     }
 }
 

@@ -1,7 +1,7 @@
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
 use std::sync::{Arc, Mutex};
-use std::{fmt, mem};
+use std::fmt;
 
 use bytemuck::Pod;
 
@@ -43,9 +43,7 @@ impl DeviceMemory {
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
         if let Err(error) = self.release() {
-            if self.device.has_forked() {
-                mem::forget(self.backing.take());
-            }
+            self.backing = self.device.leak_if_forked(self.backing.take(), 0).flatten();
             self.device
                 .report(self.bytes, &error.with_bytes(self.bytes));
         }

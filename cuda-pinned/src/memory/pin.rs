@@ -75,7 +75,7 @@ impl Pin {
 
     fn list(device: &Device, region: Region, driver_allocated: bool) -> Self {
         let region = Arc::new(region);
-        device.driver().registry.insert(&region);
+        device.backend().registry.insert(&region);
         Self {
             device: device.clone(),
             region,
@@ -148,8 +148,8 @@ impl Pin {
         self.device
             .refuse_if_forked()
             .map_err(|error| error.with_bytes(self.bytes()))?;
-        let (start, bytes, driver) = (self.start(), self.bytes(), self.device.driver());
-        let vacate = || driver.leases.vacate(start..start + bytes);
+        let (start, bytes, backend) = (self.start(), self.bytes(), self.device.backend());
+        let vacate = || backend.leases.vacate(start..start + bytes);
         let vacated = self
             .region
             .shared
@@ -157,7 +157,7 @@ impl Pin {
             .transpose()
             .map_err(|error| error.with_bytes(bytes))?;
         // Unlisted first: once it is released, another thread may pin the same address.
-        driver.registry.remove(&self.region);
+        backend.registry.remove(&self.region);
         let began = Instant::now();
         let released = self.device.enter().and_then(|cuda| {
             if self.driver_allocated {
@@ -172,7 +172,7 @@ impl Pin {
         match released {
             // A reset of the context has done it already.
             Err(error) if error.cuda() == Some(CudaError::HostMemoryNotRegistered) => {}
-            Err(error) => refused(error).inspect_err(|_| driver.registry.insert(&self.region))?,
+            Err(error) => refused(error).inspect_err(|_| backend.registry.insert(&self.region))?,
             Ok(()) => {}
         }
         drop(vacated);

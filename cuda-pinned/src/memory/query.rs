@@ -73,7 +73,7 @@ pub fn query<T: ?Sized>(device: &Device, ptr: *const T) -> Result<PointerInfo> {
             info.kind = MemoryKind::Pinned;
             info.flags = AllocFlags::from_bits_truncate(flags);
             info.read_only = device
-                .driver()
+                .backend()
                 .registry
                 .find(address)
                 .is_some_and(|r| r.read_only);

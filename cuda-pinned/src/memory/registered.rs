@@ -139,7 +139,7 @@ impl<O: StableMemory> Registered<O> {
 
     /// Whether this holds a pin that the runtime of `device` made.
     pub(crate) fn has_pin_for(&self, device: &Device) -> bool {
-        self.pin.is_some() && std::sync::Arc::ptr_eq(self.device.driver(), device.driver())
+        self.pin.is_some() && std::sync::Arc::ptr_eq(self.device.backend(), device.backend())
     }
 
     pub(crate) fn as_raw_slice(&self) -> *const [O::Item] {

@@ -1,6 +1,7 @@
 //! Waiting for something that cannot notify.
 #![forbid(unsafe_code)]
 
+use std::sync::{TryLockError, TryLockResult};
 use std::time::{Duration, Instant};
 
 /// A sleep overshoots by about 50 us, so shorter waits are better spent awake.
@@ -58,6 +59,23 @@ impl Backoff {
         match self.next_sleep() {
             Duration::ZERO => self.spin(),
             sleep => std::thread::sleep(sleep),
+        }
+    }
+}
+
+/// A `fork` from a signal handler may find a lock held by its own thread. After this long it goes
+/// on without that lock, and copies more than it had to.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// Takes a lock, unless that needs more than [`PATIENCE`].
+pub(crate) fn patiently<G>(try_lock: impl Fn() -> TryLockResult<G>) -> Option<G> {
+    let mut backoff = Backoff::new();
+    loop {
+        match try_lock() {
+            Ok(guard) => return Some(guard),
+            Err(TryLockError::Poisoned(poisoned)) => return Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) if backoff.waited() > PATIENCE => return None,
+            Err(TryLockError::WouldBlock) => backoff.wait(),
         }
     }
 }

@@ -86,8 +86,8 @@ pub(super) struct Arena<M> {
     small_bytes: u64,
 }
 
-impl<M> Arena<M> {
-    pub fn new() -> Self {
+impl<M> Default for Arena<M> {
+    fn default() -> Self {
         Self {
             slabs: BTreeMap::new(),
             next_slab: 0,
@@ -99,7 +99,9 @@ impl<M> Arena<M> {
             small_bytes: 0,
         }
     }
+}
 
+impl<M> Arena<M> {
     pub fn idle_bytes(&self) -> u64 {
         self.idle_bytes
     }

@@ -47,7 +47,7 @@ impl Model {
 fn the_arena_agrees_with_a_map_of_every_granule() {
     for seed in 0..24 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let (mut arena, mut model) = (Arena::new(), Model::default());
+        let (mut arena, mut model) = (Arena::default(), Model::default());
         let mut live: Vec<Span> = Vec::new();
         // Slabs touch, so that merging across two would show. They lie beyond 32 bits.
         let (mut top, mut next_id) = (1 << 40, 0);
@@ -103,7 +103,7 @@ fn the_arena_agrees_with_a_map_of_every_granule() {
 
 #[test]
 fn the_one_aligned_hole_among_many_is_found() {
-    let mut arena = Arena::new();
+    let mut arena = Arena::default();
     arena.add_slab(GRANULE, 64 * GRANULE, true, Purpose::SmallBlocks, ());
     let small = sizing::need(1, 1);
     let blocks: Vec<Span> = (0..64).map(|_| arena.take(small).unwrap()).collect();
@@ -131,7 +131,7 @@ impl Growing {
             aligns_slabs: true,
         };
         Self {
-            arena: Arena::new(),
+            arena: Arena::default(),
             sizing,
             pinned: 0,
         }

@@ -3,8 +3,8 @@
 
 use std::sync::Arc;
 
+use super::core::PoolCore;
 use super::request::bad_alignment;
-use super::shared::Shared;
 use super::sizing::{DEFAULT_SLAB, PAGE, Sizing};
 use super::{Handle, Pool};
 use crate::device::Device;
@@ -95,7 +95,7 @@ impl PoolBuilder {
             slabs_are_bounded: self.slab_size.is_some(),
             aligns_slabs: self.options.uses_own_pages(&self.device),
         };
-        let shared = Shared::new(self.device, self.options, sizing, self.thread_cache as u64);
+        let shared = PoolCore::new(self.device, self.options, sizing, self.thread_cache as u64);
         Ok(Pool(Arc::new(Handle(shared))))
     }
 }

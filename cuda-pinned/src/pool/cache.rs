@@ -10,15 +10,17 @@ use std::sync::{Arc, Weak};
 
 use super::arena::{Arena, Need};
 use super::block::Block;
-use super::fork::patiently;
-use super::shared::Shared;
+use super::core::PoolCore;
+use super::state::ThreadCache;
+use crate::memory::Allocation;
+use crate::os::backoff::patiently;
 use crate::sync::{Mutex, lock};
 
 /// Few enough to search one by one.
 const MOST_BLOCKS: usize = 32;
 
 #[repr(align(128))]
-pub(super) struct Cache(Mutex<Contents>);
+struct Cache(Mutex<Contents>);
 
 struct Contents {
     /// Oldest first, each beside its length so that a search follows no pointer.
@@ -27,20 +29,17 @@ struct Contents {
     hits: u64,
 }
 
-impl Cache {
-    /// The bytes that it holds, and the requests that it has served.
-    pub fn tally(&self) -> (u64, u64) {
+impl ThreadCache for Cache {
+    fn tally(&self) -> (u64, u64) {
         let contents = lock(&self.0);
         (contents.bytes, contents.hits)
     }
 
-    /// The caller has a reference to the pool, so the blocks do not drop the last one.
-    pub fn drain_into<M>(&self, arena: &mut Arena<M>) {
+    fn drain_into(&self, arena: &mut Arena<Allocation>) {
         lock(&self.0).drain_into(arena);
     }
 
-    /// The same, unless the cache stays locked.
-    pub fn try_drain_into<M>(&self, arena: &mut Arena<M>) {
+    fn try_drain_into(&self, arena: &mut Arena<Allocation>) {
         if let Some(mut contents) = patiently(|| self.0.try_lock()) {
             contents.drain_into(arena);
         }
@@ -51,14 +50,14 @@ impl Contents {
     fn drain_into<M>(&mut self, arena: &mut Arena<M>) {
         self.bytes = 0;
         for (_, block) in self.blocks.drain(..) {
-            arena.give_back(block.span());
+            arena.give_back(block.span);
         }
     }
 }
 
 /// This thread's cache for one pool. The weak reference keeps the pool's address from reuse.
 struct Entry {
-    pool: Weak<Shared>,
+    pool: Weak<PoolCore>,
     cache: Arc<Cache>,
 }
 
@@ -67,16 +66,16 @@ impl Drop for Entry {
         let Some(pool) = self.pool.upgrade() else {
             return;
         };
-        if pool.device.has_forked() {
+        let Some(mut state) = pool.lock_unless_forked() else {
             return;
-        }
-        let mut state = pool.lock();
+        };
         // Nobody is owed these blocks: while requests wait, every cache is empty.
         self.cache.drain_into(&mut state.arena);
         state.tally.hits += self.cache.tally().1;
+        let own = Arc::as_ptr(&self.cache);
         state
             .caches
-            .retain(|cache| !Arc::ptr_eq(cache, &self.cache));
+            .retain(|cache| !std::ptr::addr_eq(Arc::as_ptr(cache), own));
     }
 }
 
@@ -86,21 +85,21 @@ thread_local!(static ENTRIES: RefCell<Vec<Entry>> = const { RefCell::new(Vec::ne
 loom::thread_local!(static ENTRIES: RefCell<Vec<Entry>> = RefCell::new(Vec::new()));
 
 #[inline]
-fn position(entries: &[Entry], pool: &Arc<Shared>) -> Option<usize> {
+fn position(entries: &[Entry], pool: &Arc<PoolCore>) -> Option<usize> {
     entries
         .iter()
         .position(|entry| entry.pool.as_ptr() == Arc::as_ptr(pool))
 }
 
 #[cold]
-fn add_entry(entries: &mut Vec<Entry>, pool: &Arc<Shared>) -> usize {
+fn add_entry(entries: &mut Vec<Entry>, pool: &Arc<PoolCore>) -> usize {
     entries.retain(|entry| entry.pool.strong_count() > 0);
     let cache = Arc::new(Cache(Mutex::new(Contents {
         blocks: VecDeque::with_capacity(MOST_BLOCKS),
         bytes: 0,
         hits: 0,
     })));
-    pool.lock().caches.push(Arc::clone(&cache));
+    pool.lock().caches.push(cache.clone());
     let pool = Arc::downgrade(pool);
     entries.push(Entry { pool, cache });
     entries.len() - 1
@@ -108,12 +107,12 @@ fn add_entry(entries: &mut Vec<Entry>, pool: &Arc<Shared>) -> usize {
 
 /// The block of this very size that the thread freed last.
 #[inline]
-pub(super) fn take(pool: &Arc<Shared>, need: Need) -> Option<Box<Block>> {
+pub(super) fn take(pool: &Arc<PoolCore>, need: Need) -> Option<Box<Block>> {
     let search = |entries: &RefCell<Vec<Entry>>| {
         let entries = entries.borrow();
         let mut contents = lock(&entries[position(&entries, pool)?].cache.0);
         let at = contents.blocks.iter().rposition(|(bytes, block)| {
-            *bytes == need.bytes && block.span().start & (need.align - 1) == 0
+            *bytes == need.bytes && block.span.start & (need.align - 1) == 0
         })?;
         contents.bytes -= need.bytes;
         contents.hits += 1;
@@ -125,13 +124,13 @@ pub(super) fn take(pool: &Arc<Shared>, need: Need) -> Option<Box<Block>> {
 /// Keeps a block on this thread, or else returns it to the arena.
 #[inline]
 pub(super) fn put(block: Box<Block>) {
-    let (bytes, most) = (block.span().bytes, block.pool().cache_bytes);
+    let (bytes, most) = (block.span.bytes, block.pool.cache_bytes);
     let mut homeless = Some(block);
     let mut evicted = Vec::new();
     if bytes <= most {
         _ = ENTRIES.try_with(|entries| {
             let mut entries = entries.borrow_mut();
-            let pool = homeless.as_ref()?.pool();
+            let pool = &homeless.as_ref()?.pool;
             let at = position(&entries, pool).unwrap_or_else(|| add_entry(&mut entries, pool));
             let mut contents = lock(&entries[at].cache.0);
             if pool.bypasses_caches() {

@@ -7,13 +7,11 @@
 //! uses the pool. Instead, whoever takes a block from a marked slab unmarks the block first.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, TryLockError, TryLockResult};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, OnceLock};
 
-use super::arena::Span;
-use super::shared::{SharedState, State};
+use super::state::{State, StateLock};
 use crate::memory::Allocation;
-use crate::os::backoff::Backoff;
+use crate::os::backoff::patiently;
 use crate::os::process::{Generation, around_forks};
 use crate::sync::unpoisoned;
 
@@ -21,14 +19,10 @@ use crate::sync::unpoisoned;
 /// allows by default, and the child keeps them.
 const MOST_RANGES: usize = 8192;
 
-/// A `fork` from a signal handler may find a lock held by its own thread. After this long it goes
-/// on without that lock, and copies more than it had to.
-const PATIENCE: Duration = Duration::from_secs(1);
-
 struct Pools {
     generation: Generation,
     /// A pool takes itself out when it ends, so a handler never drops one.
-    states: Mutex<Vec<Arc<SharedState>>>,
+    states: Mutex<Vec<Arc<StateLock>>>,
     forks_under_way: AtomicUsize,
 }
 
@@ -39,7 +33,7 @@ fn pools() -> Option<&'static Pools> {
     POOLS.get().filter(|pools| !pools.generation.has_forked())
 }
 
-pub(super) fn enroll(state: &Arc<SharedState>) {
+pub(super) fn enroll(state: &Arc<StateLock>) {
     if cfg!(loom) {
         return;
     }
@@ -56,22 +50,9 @@ pub(super) fn enroll(state: &Arc<SharedState>) {
     }
 }
 
-pub(super) fn withdraw(state: &Arc<SharedState>) {
+pub(super) fn withdraw(state: &Arc<StateLock>) {
     if let Some(pools) = pools() {
         unpoisoned(pools.states.lock()).retain(|other| !Arc::ptr_eq(other, state));
-    }
-}
-
-/// Takes a lock, unless that needs more than [`PATIENCE`].
-pub(super) fn patiently<G>(try_lock: impl Fn() -> TryLockResult<G>) -> Option<G> {
-    let mut backoff = Backoff::new();
-    loop {
-        match try_lock() {
-            Ok(guard) => return Some(guard),
-            Err(TryLockError::Poisoned(poisoned)) => return Some(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) if backoff.waited() > PATIENCE => return None,
-            Err(TryLockError::WouldBlock) => backoff.wait(),
-        }
     }
 }
 
@@ -128,13 +109,6 @@ impl State {
             }
         }
         count
-    }
-
-    /// It makes a system call only while a `fork` is under way.
-    pub(super) fn unmark(&mut self, span: Span) {
-        if let Some(pages) = self.arena.memory(span.slab).pages() {
-            pages.copy_in_forks(span.start as usize..(span.start + span.bytes) as usize);
-        }
     }
 }
 

@@ -9,6 +9,7 @@ mod arena_tests;
 mod block;
 mod builder;
 mod cache;
+mod core;
 mod fork;
 #[cfg(all(test, loom))]
 mod loom;
@@ -17,8 +18,9 @@ mod report;
 mod request;
 mod reserve;
 mod resize;
-mod shared;
 mod sizing;
+mod state;
+mod unfilled;
 mod waiting;
 #[cfg(all(test, not(loom)))]
 mod workload;
@@ -28,11 +30,12 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
-pub use block::Unfilled;
+use self::core::PoolCore;
 pub use builder::PoolBuilder;
-pub use report::{PoolRegion, PoolStats};
+pub use report::PoolRegion;
 pub use request::{PoolFuture, PoolRequest};
-use shared::Shared;
+pub use state::PoolStats;
+pub use unfilled::Unfilled;
 
 use crate::device::Device;
 #[cfg(doc)]
@@ -62,13 +65,11 @@ use crate::memory::PinnedBuf;
 pub struct Pool(Arc<Handle>);
 
 /// Counted apart from the blocks, which also keep the shared state alive.
-struct Handle(Arc<Shared>);
+struct Handle(Arc<PoolCore>);
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        if !self.0.device.has_forked() {
-            self.0.close();
-        }
+        self.0.close();
     }
 }
 
@@ -194,7 +195,7 @@ impl Pool {
         self.0.0.reclaim();
     }
 
-    fn shared(&self) -> Result<&Arc<Shared>> {
+    fn shared(&self) -> Result<&Arc<PoolCore>> {
         self.device().refuse_if_forked().map(|()| &self.0.0)
     }
 }

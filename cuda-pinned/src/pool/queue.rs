@@ -5,21 +5,28 @@ use std::collections::BTreeMap;
 use std::task::Waker;
 
 use super::arena::{Need, Span};
-use super::waiting::Pinning;
+
 use crate::error::Result;
 
 pub(super) type Ticket = u64;
 
+/// Where a slab is pinned, if the request needs one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Pinning {
+    Here,
+    Elsewhere,
+}
+
 /// Wakers leave it only by being returned, so that none is run or dropped under the pool's lock.
 #[derive(Default)]
-pub(super) struct Queue {
+pub(super) struct WaitQueue {
     next: Ticket,
     waiting: BTreeMap<Ticket, (Need, Option<Waker>, Pinning)>,
     /// What requests have been given, and have not yet collected.
     answers: BTreeMap<Ticket, Result<Span>>,
 }
 
-impl Queue {
+impl WaitQueue {
     pub fn len(&self) -> usize {
         self.waiting.len()
     }

@@ -5,41 +5,8 @@ use std::sync::Arc;
 use std::{fmt, ptr};
 
 use super::arena::SlabId;
-use super::shared::Shared;
-
-/// A pool's state, from [`Pool::stats`](super::Pool::stats). Blocks count at their rounded size.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct PoolStats {
-    /// What `pinned_bytes` never passes.
-    pub limit_bytes: usize,
-    /// All slabs together: used, parked, cached and free.
-    pub pinned_bytes: usize,
-    /// In buffers that are alive or were forgotten.
-    pub used_bytes: usize,
-    /// In buffers whose transfer was dropped, and not yet seen to have finished.
-    pub parked_bytes: usize,
-    /// Free, and kept by the threads that freed them.
-    pub cached_bytes: usize,
-    /// The most that `pinned_bytes` has been.
-    pub peak_pinned_bytes: usize,
-    /// The most that used, parked and cached bytes have been together.
-    pub peak_used_bytes: usize,
-    /// The number of slabs, each of which is one registration.
-    pub slabs: usize,
-    /// Requests that are waiting now.
-    pub waiting: usize,
-    /// Requests served from memory that was pinned already.
-    pub hits: u64,
-    /// Requests that needed a new slab.
-    pub misses: u64,
-    /// Requests that found the pool full, or timed out.
-    pub refusals: u64,
-    /// Attempts to pin a slab.
-    pub pin_calls: u64,
-    /// Attempts to release a slab.
-    pub release_calls: u64,
-}
+use super::core::PoolCore;
+use super::state::PoolStats;
 
 /// One slab of a pool, from [`Pool::regions`](super::Pool::regions).
 ///
@@ -48,7 +15,7 @@ pub struct PoolStats {
 ///
 /// It gives no right to the bytes: those belong to the buffers that lie there.
 pub struct PoolRegion {
-    pool: Arc<Shared>,
+    pool: Arc<PoolCore>,
     slab: SlabId,
     start: usize,
     bytes: usize,
@@ -74,8 +41,7 @@ impl PoolRegion {
 
 impl Drop for PoolRegion {
     fn drop(&mut self) {
-        if !self.pool.device.has_forked() {
-            let mut state = self.pool.lock();
+        if let Some(mut state) = self.pool.lock_unless_forked() {
             state.arena.let_go(self.slab);
             self.pool.settle(state);
         }
@@ -91,7 +57,7 @@ impl fmt::Debug for PoolRegion {
     }
 }
 
-impl Shared {
+impl PoolCore {
     pub(super) fn stats(&self) -> PoolStats {
         let state = self.lock();
         let tallies = state.caches.iter().map(|cache| cache.tally());

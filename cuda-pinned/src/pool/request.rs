@@ -9,9 +9,11 @@ use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use super::arena::{Need, Span};
-use super::block::{Block, Unfilled};
-use super::shared::Shared;
-use super::waiting::{Pinning, Place};
+use super::block::Block;
+use super::core::PoolCore;
+use super::queue::Pinning;
+use super::unfilled::Unfilled;
+use super::waiting::QueueEntry;
 use super::{cache, sizing};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout_of;
@@ -35,7 +37,7 @@ use crate::memory::layout_of;
 /// ```
 #[must_use = "a request does nothing until it is made"]
 pub struct PoolRequest<'a, T> {
-    pool: &'a Arc<Shared>,
+    pool: &'a Arc<PoolCore>,
     len: usize,
     align: usize,
     element: PhantomData<fn() -> T>,
@@ -55,7 +57,7 @@ pub(super) fn bad_alignment(align: usize) -> Error {
 
 impl<'a, T> PoolRequest<'a, T> {
     #[inline]
-    pub(super) fn new(pool: &'a Arc<Shared>, len: usize) -> Self {
+    pub(super) fn new(pool: &'a Arc<PoolCore>, len: usize) -> Self {
         Self {
             pool,
             len,
@@ -103,7 +105,7 @@ impl<'a, T> PoolRequest<'a, T> {
         let deadline = Instant::now().checked_add(timeout);
         let span = self.pool.device.with_reclaiming(|| {
             (self.pool.take(need, false).transpose())
-                .or_else(|| Place::join(self.pool, need, Pinning::Here).block_until(deadline))
+                .or_else(|| QueueEntry::join(self.pool, need, Pinning::Here).block_until(deadline))
                 .unwrap_or_else(|| Err(self.pool.refuse(ErrorKind::TimedOut, need)))
         })?;
         Ok(self.room(span))
@@ -152,7 +154,7 @@ impl<'a, T> IntoFuture for PoolRequest<'a, T> {
 #[must_use = "a future does nothing unless it is polled"]
 pub struct PoolFuture<'a, T> {
     request: PoolRequest<'a, T>,
-    place: Option<Place<'a>>,
+    place: Option<QueueEntry<'a>>,
     retried: bool,
 }
 
@@ -171,7 +173,7 @@ impl<T> Future for PoolFuture<'_, T> {
                 Start::Served(room) => return Poll::Ready(Ok(room)),
                 Start::Missing(need) => match request.pool.take(need, false)? {
                     Some(span) => return Poll::Ready(Ok(request.room(span))),
-                    None => place.insert(Place::join(request.pool, need, Pinning::Elsewhere)),
+                    None => place.insert(QueueEntry::join(request.pool, need, Pinning::Elsewhere)),
                 },
             },
         };

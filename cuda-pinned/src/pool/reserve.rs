@@ -5,13 +5,13 @@
 #![forbid(unsafe_code)]
 
 use super::arena::{GRANULE, Purpose, SlabId};
+use super::core::PoolCore;
 use super::resize::NewSlab;
-use super::shared::Shared;
 use super::sizing::{FIRST_SLAB, PAGE};
 use crate::error::Result;
 use crate::os::Claim;
 
-impl Shared {
+impl PoolCore {
     /// Pins until `bytes` are pinned in all, or else leaves about as much pinned as it found.
     pub fn reserve(&self, bytes: u64) -> Result<()> {
         if bytes > self.sizing.stated_limit {

@@ -4,8 +4,9 @@
 use std::alloc::Layout;
 
 use super::arena::{GRANULE, Need, Purpose, SlabId};
-use super::shared::{Locked, Shared};
+use super::core::PoolCore;
 use super::sizing::{self, PAGE};
+use super::state::Locked;
 use crate::error::{CudaError, Error, ErrorKind, Result};
 use crate::memory::Allocation;
 use crate::sync::unpoisoned;
@@ -31,7 +32,7 @@ fn is_refusal<T>(result: &Result<T>) -> bool {
     })
 }
 
-impl Shared {
+impl PoolCore {
     /// Adds a slab that holds `need`, unless the slabs that were to make way for it are no longer
     /// idle. The caller has set `resizing`; this clears it, and the caller then settles.
     pub fn grow<'a>(&'a self, state: Locked<'a>, need: Need) -> Relocked<'a> {

@@ -6,31 +6,24 @@ use std::task::{Poll, Wake, Waker};
 use std::time::Instant;
 
 use super::arena::{Need, Span};
-use super::queue::Ticket;
-use super::shared::{Prospect, Shared};
+use super::core::{NextStep, PoolCore};
+use super::queue::{Pinning, Ticket};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::process::unless_exiting;
 use crate::sync::{Condvar, Mutex, lock, thread, unpoisoned};
-use crate::transfer::PoolWatch;
-
-/// Where a slab is pinned, if the request needs one.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Pinning {
-    Here,
-    Elsewhere,
-}
+use crate::transfer::PoolWait;
 
 /// A place in the queue. Dropping it passes on its turn, and the block if it had been given one.
-pub(super) struct Place<'a> {
-    pool: &'a Arc<Shared>,
+pub(super) struct QueueEntry<'a> {
+    pool: &'a Arc<PoolCore>,
     ticket: Ticket,
     need: Need,
     pinning: Pinning,
-    watch: PoolWatch,
+    watch: PoolWait,
 }
 
-impl<'a> Place<'a> {
-    pub fn join(pool: &'a Arc<Shared>, need: Need, pinning: Pinning) -> Self {
+impl<'a> QueueEntry<'a> {
+    pub fn join(pool: &'a Arc<PoolCore>, need: Need, pinning: Pinning) -> Self {
         let mut state = pool.lock();
         let ticket = state.queue.join(need, pinning);
         if state.queue.len() == 1 {
@@ -42,7 +35,7 @@ impl<'a> Place<'a> {
             ticket,
             need,
             pinning,
-            watch: PoolWatch::new(&pool.device, pool.id()),
+            watch: PoolWait::new(&pool.device, pool.id()),
         }
     }
 
@@ -60,7 +53,7 @@ impl<'a> Place<'a> {
             let replaced = state.queue.swap_waker(ticket, Some(kept));
             let answer = state.queue.collect(ticket);
             let grows =
-                state.queue.is_head(ticket) && pool.prospect(&state, need) == Prospect::Grow;
+                state.queue.is_head(ticket) && pool.next_step(&state, need) == NextStep::Grow;
             state.resizing |= grows;
             drop(state);
             let pinned_here =
@@ -94,12 +87,11 @@ impl<'a> Place<'a> {
     }
 }
 
-impl Drop for Place<'_> {
+impl Drop for QueueEntry<'_> {
     fn drop(&mut self) {
-        if self.pool.device.has_forked() {
+        let Some(mut state) = self.pool.lock_unless_forked() else {
             return;
-        }
-        let mut state = self.pool.lock();
+        };
         let waker = state.queue.leave(self.ticket);
         if let Some(Ok(span)) = state.queue.collect(self.ticket) {
             state.arena.give_back(span);
@@ -109,7 +101,7 @@ impl Drop for Place<'_> {
     }
 }
 
-impl Shared {
+impl PoolCore {
     /// Starts a thread for [`grow_for`](Self::grow_for), if the system allows one.
     pub fn grow_elsewhere(&self, ticket: Ticket, need: Need) -> bool {
         let pool = self.this.upgrade().expect("the caller has the pool");

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::Sim;
 use super::calls::Simulator;
 use super::machine::Machine;
-use crate::device::Driver;
+use crate::device::Backend;
 
 /// Describes a simulated machine.
 ///
@@ -115,7 +115,7 @@ impl SimBuilder {
     pub fn build(self) -> Sim {
         let machine = Machine::new(self);
         Sim {
-            driver: Driver::new(Arc::new(Simulator(machine.clone()))),
+            backend: Backend::new(Arc::new(Simulator(machine.clone()))),
             machine,
         }
     }

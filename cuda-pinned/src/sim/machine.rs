@@ -13,7 +13,7 @@ use super::context::{Context, Thread, ThreadKey};
 use super::failure::Script;
 use super::image::Texture;
 use super::memory::Memory;
-use super::queue::{self, Event, Queue};
+use super::queue::{self, Event, SimStream};
 use super::report::Violation;
 use crate::error::CudaError;
 use crate::runtime::image::RawTexture;
@@ -40,7 +40,7 @@ pub(super) struct State {
     pub primaries: HashMap<usize, RawContext>,
     pub threads: HashMap<ThreadKey, Thread>,
     pub memory: Memory,
-    pub streams: HashMap<RawStream, Queue>,
+    pub streams: HashMap<RawStream, SimStream>,
     /// The streams behind the handles 0, 1 (no thread) and 2.
     pub default_streams: HashMap<(RawContext, Option<ThreadKey>), RawStream>,
     pub capturing: HashSet<RawStream>,

@@ -28,12 +28,12 @@ const GARBAGE: u8 = 0xa5;
 const GARBAGE_BYTES: usize = 4 << 20;
 
 /// Heap memory that stands in for the driver's.
-struct Block {
+struct HeapMemory {
     base: usize,
     layout: Layout,
 }
 
-impl Block {
+impl HeapMemory {
     fn new(bytes: usize) -> Status<Self> {
         // Aligning by hand lets the allocator hand out zero pages without touching them.
         let layout = Layout::array::<u8>(bytes.saturating_add(ALIGNMENT))
@@ -62,7 +62,7 @@ impl Block {
     }
 }
 
-impl Drop for Block {
+impl Drop for HeapMemory {
     fn drop(&mut self) {
         // SAFETY: `new` allocated `base` with this layout.
         unsafe { alloc::dealloc(ptr::with_exposed_provenance_mut(self.base), self.layout) }
@@ -85,7 +85,7 @@ pub(super) struct Region {
     pub free_called: bool,
     id: usize,
     flags: u32,
-    block: Option<Block>,
+    block: Option<HeapMemory>,
     /// Passed when a stream-ordered allocation's turn comes.
     born: Option<Arc<Marker>>,
     /// No more work may start on it.
@@ -138,7 +138,7 @@ pub(super) struct Memory {
     /// Bytes in use on each device, and under `None` those pinned.
     used: HashMap<Option<usize>, usize>,
     /// The pinned block freed last, which comes back as it was left.
-    spare: Option<Block>,
+    spare: Option<HeapMemory>,
 }
 
 fn account(kind: Kind) -> Option<usize> {
@@ -262,10 +262,10 @@ impl State {
 
     fn allocate(&mut self, context: RawContext, kind: Kind, bytes: usize) -> Status<&mut Region> {
         self.check_room(kind, bytes)?;
-        let fits = |spare: &mut Block| kind == Kind::Allocated && spare.bytes() == bytes;
+        let fits = |spare: &mut HeapMemory| kind == Kind::Allocated && spare.bytes() == bytes;
         let block = match self.memory.spare.take_if(fits) {
             Some(spare) => spare,
-            None => Block::new(bytes)?,
+            None => HeapMemory::new(bytes)?,
         };
         self.evict_stale(block.address(), bytes);
         let region = self.insert(context, kind, block.address(), bytes);

@@ -56,7 +56,7 @@ pub use foreign::Foreign;
 pub use report::{Report, Violation, ViolationKind};
 
 use crate::Stream;
-use crate::device::{Device, Driver};
+use crate::device::{Backend, Device};
 use crate::error::{CudaError, Error, ErrorKind, Result};
 use crate::runtime::{EventOptions, RawContext, RawStream};
 use crate::sync::unpoisoned;
@@ -68,7 +68,7 @@ const LAUNCH: &str = "cudaLaunchKernel";
 /// One simulated machine. Clones share it; separate machines share nothing.
 #[derive(Clone)]
 pub struct Sim {
-    driver: Arc<Driver>,
+    backend: Arc<Backend>,
     machine: Arc<Machine>,
 }
 
@@ -89,7 +89,7 @@ impl Sim {
     ///
     /// The machine has no such device, or an injected failure fired.
     pub fn device(&self, ordinal: usize) -> Result<Device> {
-        self.driver.open(ordinal)
+        self.backend.open(ordinal)
     }
 
     /// Keeps work that is queued on `stream` from now on from starting until the hold ends.
@@ -183,9 +183,9 @@ impl Sim {
     /// What is live now and what has gone wrong so far, after releasing the memory of dropped
     /// transfers that have finished. It does not wait for streams: see [`settle`](Self::settle).
     pub fn report(&self) -> Report {
-        crate::transfer::reclaim(&self.driver);
+        crate::transfer::reclaim(&self.backend);
         let mut spare = HashSet::new();
-        for device in self.driver.opened() {
+        for device in self.backend.opened() {
             for (timed, sleeps) in [(false, false), (false, true), (true, false), (true, true)] {
                 let events = device.spare_events(EventOptions { timed, sleeps });
                 spare.extend(unpoisoned(events.lock()).iter().copied());
@@ -202,7 +202,7 @@ impl Sim {
     }
 
     fn context_of(&self, state: &mut State, device: &Device) -> Result<RawContext> {
-        if !Arc::ptr_eq(device.driver(), &self.driver) {
+        if !Arc::ptr_eq(device.backend(), &self.backend) {
             return Err(Error::new(
                 ErrorKind::WrongDevice,
                 "the device was not opened by this simulator",

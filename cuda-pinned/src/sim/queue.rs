@@ -64,7 +64,7 @@ pub(super) enum Work {
     Free(Claim),
 }
 
-pub(super) struct Queue {
+pub(super) struct SimStream {
     pub context: RawContext,
     /// By a call, unlike a context's default streams.
     pub created: bool,
@@ -77,7 +77,7 @@ pub(super) struct Queue {
     arrival: Option<Arc<Condvar>>,
 }
 
-impl Queue {
+impl SimStream {
     pub fn is_idle(&self) -> bool {
         self.finished == self.pushed
     }
@@ -94,7 +94,7 @@ pub(super) struct Event {
 impl State {
     pub fn create_stream(&mut self, context: RawContext, created: bool) -> RawStream {
         let stream = RawStream(new_handle());
-        let queue = Queue {
+        let queue = SimStream {
             context,
             created,
             closed: false,
@@ -124,7 +124,7 @@ impl State {
         Ok(stream)
     }
 
-    pub fn open_stream(&mut self, stream: RawStream) -> Status<&mut Queue> {
+    pub fn open_stream(&mut self, stream: RawStream) -> Status<&mut SimStream> {
         if self.streams.get(&stream).is_none_or(|queue| queue.closed) {
             self.violate(ViolationKind::UnknownHandle, stream.0);
         }
@@ -202,12 +202,12 @@ impl State {
         })
     }
 
-    fn is_blocked(&self, queue: &Queue) -> bool {
+    fn is_blocked(&self, queue: &SimStream) -> bool {
         matches!(queue.work.front(), Some(Work::Wait(marker)) if !marker.has_passed())
             && self.alive(queue.context).is_ok()
     }
 
-    fn queue(&mut self, stream: RawStream) -> &mut Queue {
+    fn queue(&mut self, stream: RawStream) -> &mut SimStream {
         let queue = self.streams.get_mut(&stream);
         queue.expect("a stream outlives its work")
     }

@@ -8,16 +8,17 @@ use std::mem::MaybeUninit;
 
 use crate::device::Device;
 use crate::error::{ErrorKind, Result};
-use crate::memory::{AllocOptions, PinnedBuf, PoolId};
+use crate::memory::{AllocOptions, PinnedBuf};
 use crate::os::SMALL_PAGE;
 use crate::pool::{Pool, PoolRegion};
-use crate::transfer::sealed::{Cargo, Token};
+use crate::transfer::Parking;
+use crate::transfer::sealed::{Payload, Token};
 
 #[repr(align(4096))]
 pub(super) struct Page(#[expect(dead_code, reason = "used by address")] [u8; SMALL_PAGE]);
 
 /// Memory for one chunk. It may hold any type's padding, so it is used by address alone.
-pub(super) struct Block {
+pub(super) struct StagingBlock {
     pub address: usize,
     pub bytes: usize,
     memory: Memory,
@@ -29,7 +30,7 @@ enum Memory {
     Ordinary(#[expect(dead_code, reason = "used by address")] Vec<Page>),
 }
 
-impl Block {
+impl StagingBlock {
     /// `bytes` of ordinary memory, from the start of a page.
     pub fn ordinary(bytes: usize) -> Self {
         let mut pages = Vec::<Page>::with_capacity(bytes.div_ceil(SMALL_PAGE));
@@ -45,19 +46,19 @@ impl Block {
     }
 }
 
-impl Cargo for Block {
+impl Payload for StagingBlock {
     /// A block that is leaked keeps its whole slab pinned.
-    fn cargo_bytes(&self, _: Token) -> usize {
+    fn payload_bytes(&self, _: Token) -> usize {
         match self.memory {
             Memory::Pinned(_, slab) => slab,
             Memory::Ordinary(_) => self.bytes,
         }
     }
 
-    fn park(&mut self, token: Token) -> Option<PoolId> {
+    fn park(&mut self, parking: &mut Parking) {
         match &mut self.memory {
-            Memory::Pinned(buffer, _) => buffer.park(token),
-            Memory::Ordinary(_) => None,
+            Memory::Pinned(buffer, _) => buffer.park(parking),
+            Memory::Ordinary(_) => parking.add_unpooled(),
         }
     }
 }
@@ -107,7 +108,7 @@ impl Blocks {
         (least, most): (usize, usize),
         held: usize,
         risk: Risk,
-    ) -> Result<Option<Block>> {
+    ) -> Result<Option<StagingBlock>> {
         let allowance = || {
             let stats = self.pool.stats();
             let free = self.capacity - stats.used_bytes - stats.parked_bytes;
@@ -139,7 +140,7 @@ impl Blocks {
             Err(error) if error.kind() == ErrorKind::PoolFull => return Ok(None),
             Err(error) => return Err(error),
         };
-        Ok(Some(Block {
+        Ok(Some(StagingBlock {
             address: buffer.as_mut_ptr().expose_provenance(),
             bytes,
             memory: Memory::Pinned(buffer, self.capacity),

@@ -1,12 +1,16 @@
 #![forbid(unsafe_code)]
 
+use std::sync::Arc;
+
 use super::Stager;
 use super::blocks::Blocks;
+use super::resources::Resources;
 use super::tuning::Tuning;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::AllocOptions;
 use crate::os;
+use crate::os::team::Cpus;
 
 /// Half of it is kept for streams that are not busy, with two pages in each half.
 const LEAST_PINNED: usize = 4 * os::SMALL_PAGE;
@@ -92,6 +96,11 @@ impl StagerBuilder {
             ..self.options.threads(threads)
         };
         let blocks = Blocks::new(&self.device, pinned, options)?;
-        Ok(Stager::assemble(blocks, threads, self.tuning))
+        Ok(Stager(Arc::new(Resources {
+            blocks,
+            threads,
+            cpus: Cpus::for_threads(threads),
+            tuning: self.tuning,
+        })))
     }
 }

@@ -13,7 +13,7 @@ const LINE: usize = 64;
 
 /// How a piece lies in a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Shape {
+pub(super) enum Packing {
     /// Beside its neighbours, and cut anywhere.
     Bytes,
     /// Beside its neighbours, aligned, and cut between elements. The alignment divides a page.
@@ -34,7 +34,7 @@ pub(super) enum Shape {
 pub(super) struct Outline {
     pub bytes: usize,
     pub device: usize,
-    pub shape: Shape,
+    pub packing: Packing,
 }
 
 /// Part of one piece.
@@ -135,14 +135,14 @@ impl Cutter {
     }
 
     /// The shape that the next chunk starts with. `None` at the end.
-    pub fn peek(&self) -> Option<Shape> {
-        Some(self.outlines[self.turns.front()?.pieces[0]].shape)
+    pub fn peek(&self) -> Option<Packing> {
+        Some(self.outlines[self.turns.front()?.pieces[0]].packing)
     }
 
     /// The smallest block that the next chunk can be cut for.
     pub fn least_room(&self) -> usize {
         match self.peek() {
-            Some(Shape::Elements { size, .. }) => size.next_multiple_of(PAGE),
+            Some(Packing::Elements { size, .. }) => size.next_multiple_of(PAGE),
             _ => PAGE,
         }
     }
@@ -161,18 +161,18 @@ impl Cutter {
             let (outline, offset) = (self.outlines[piece], lane.offset);
             let (device, first) = (outline.device + offset, segments.is_empty());
             let beside = used.next_multiple_of(LINE);
-            let (in_block, unit) = match outline.shape {
-                Shape::Written(start) if first => {
+            let (in_block, unit) = match outline.packing {
+                Packing::Written(start) if first => {
                     room -= ((start + offset as u64) % room as u64) as usize;
                     (0, 1)
                 }
-                Shape::Written(start) if file_end == Some(start) => (used, 1),
-                Shape::Alone | Shape::Pinned if first => (0, 1),
-                Shape::Written(_) | Shape::Alone | Shape::Pinned => break,
+                Packing::Written(start) if file_end == Some(start) => (used, 1),
+                Packing::Alone | Packing::Pinned if first => (0, 1),
+                Packing::Written(_) | Packing::Alone | Packing::Pinned => break,
                 _ if file_end.is_some() => break,
-                Shape::Bytes => (beside, 1),
-                Shape::Elements { size, align } => (beside.next_multiple_of(align), size),
-                Shape::Pages(start) => {
+                Packing::Bytes => (beside, 1),
+                Packing::Elements { size, align } => (beside.next_multiple_of(align), size),
+                Packing::Pages(start) => {
                     let lead_in = ((start + offset as u64) % PAGE as u64) as usize;
                     (used.next_multiple_of(PAGE) + lead_in, 1)
                 }
@@ -189,11 +189,11 @@ impl Cutter {
                 bytes,
             });
             used = in_block + bytes;
-            match outline.shape {
-                Shape::Pages(_) => used = used.next_multiple_of(PAGE),
-                Shape::Written(start) => file_end = Some(start + (offset + bytes) as u64),
-                Shape::Alone | Shape::Pinned => used = room,
-                Shape::Bytes | Shape::Elements { .. } => {}
+            match outline.packing {
+                Packing::Pages(_) => used = used.next_multiple_of(PAGE),
+                Packing::Written(start) => file_end = Some(start + (offset + bytes) as u64),
+                Packing::Alone | Packing::Pinned => used = room,
+                Packing::Bytes | Packing::Elements { .. } => {}
             }
             (self.cut, self.left) = (self.cut + bytes, self.left.saturating_sub(bytes));
             lane.offset += bytes;
@@ -224,22 +224,22 @@ mod tests {
             let (mut bytes, size) = (random.usize(1..most), align * random.usize(1..4));
             device += random.usize(..2);
             in_file += random.u64(..2);
-            let shape = [
-                Shape::Bytes,
-                Shape::Written(in_file),
-                Shape::Elements { size, align },
-                Shape::Pages(random.u64(..1 << 40)),
-                Shape::Alone,
-                Shape::Pinned,
+            let packing = [
+                Packing::Bytes,
+                Packing::Written(in_file),
+                Packing::Elements { size, align },
+                Packing::Pages(random.u64(..1 << 40)),
+                Packing::Alone,
+                Packing::Pinned,
             ][random.usize(..kinds)];
-            if matches!(shape, Shape::Elements { .. }) {
+            if matches!(packing, Packing::Elements { .. }) {
                 bytes = bytes.next_multiple_of(size);
             }
             (device, in_file) = (device + bytes, in_file + bytes as u64);
             Outline {
                 bytes,
                 device: device - bytes,
-                shape,
+                packing,
             }
         };
         (0..200).map(outline).collect()
@@ -258,8 +258,8 @@ mod tests {
                 let room = (PAGE * random.usize(1..40)).max(cutter.least_room());
                 let (segments, mut free_from) = (cutter.cut(room), 0);
                 assert!((1..=MOST_SEGMENTS).contains(&segments.len()));
-                let origin = |segment: &Segment| match pieces[segment.piece].shape {
-                    Shape::Written(at) => Some(at as usize + segment.offset - segment.in_block),
+                let origin = |segment: &Segment| match pieces[segment.piece].packing {
+                    Packing::Written(at) => Some(at as usize + segment.offset - segment.in_block),
                     _ => None,
                 };
                 for segment in &segments {
@@ -268,17 +268,17 @@ mod tests {
                     assert_eq!(segment.device, piece.device + segment.offset);
                     assert_eq!(origin(segment), origin(&segments[0]));
                     let (mut start, mut end) = (segment.in_block, segment.end());
-                    match piece.shape {
-                        Shape::Pages(at) => {
+                    match piece.packing {
+                        Packing::Pages(at) => {
                             assert_eq!(start % PAGE, (at as usize + segment.offset) % PAGE);
                             (start, end) = (start / PAGE * PAGE, end.next_multiple_of(PAGE));
                         }
-                        Shape::Elements { size, align } => {
+                        Packing::Elements { size, align } => {
                             assert_eq!((start % align, segment.bytes % size), (0, 0));
                         }
-                        Shape::Written(_) => assert_eq!(start, free_from),
-                        Shape::Alone | Shape::Pinned => assert_eq!(segments.len(), 1),
-                        Shape::Bytes => {}
+                        Packing::Written(_) => assert_eq!(start, free_from),
+                        Packing::Alone | Packing::Pinned => assert_eq!(segments.len(), 1),
+                        Packing::Bytes => {}
                     }
                     assert!(free_from <= start && start < end && end <= room, "{seed}");
                     free_from = end;

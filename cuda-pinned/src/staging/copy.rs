@@ -12,7 +12,7 @@ const AHEAD: usize = 4096;
 
 /// Bytes that are contiguous on both sides of a copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Run {
+pub(super) struct CopyRange {
     pub from: usize,
     pub to: usize,
     pub bytes: usize,
@@ -64,7 +64,7 @@ impl Copier {
 
     /// # Safety
     /// As [`ptr::copy_nonoverlapping`] for each run, and no two write the same byte.
-    pub unsafe fn copy(self, runs: impl IntoIterator<Item = Run>) {
+    pub unsafe fn copy(self, runs: impl IntoIterator<Item = CopyRange>) {
         let plain = |from: usize, to: usize, bytes| {
             let from = ptr::with_exposed_provenance::<u8>(from);
             // SAFETY: each call below is for a part of one of the caller's runs.
@@ -74,7 +74,7 @@ impl Copier {
         if let Some(first) = runs.peek().filter(|_| self.0.is_some()) {
             prefetch(first.from, first.bytes.min(AHEAD));
         }
-        while let Some(Run { from, to, bytes }) = runs.next() {
+        while let Some(CopyRange { from, to, bytes }) = runs.next() {
             let Some(lines) = self.0.filter(|_| bytes >= 4 * LINE) else {
                 plain(from, to, bytes);
                 continue;
@@ -238,7 +238,7 @@ mod tests {
                     let mut got = vec![0xee; to + bytes + LINE];
                     let mut expected = got.clone();
                     expected[to..to + bytes].copy_from_slice(&source[from..from + bytes]);
-                    let run = Run {
+                    let run = CopyRange {
                         from: source[from..].as_ptr().expose_provenance(),
                         to: got[to..].as_mut_ptr().expose_provenance(),
                         bytes,

@@ -8,16 +8,16 @@ use std::panic::resume_unwind;
 use std::sync::Arc;
 use std::{mem, ptr, slice};
 
-use super::blocks::Block;
-use super::chunk::{Cutter, Segment, Shape};
-use super::copy::Run;
+use super::blocks::StagingBlock;
+use super::chunk::{Cutter, Packing, Segment};
+use super::copy::CopyRange;
 use super::file::{self, Growing};
-use super::list::Piece;
-use super::pipeline::{self, Chunk, Failure, Job, Pipeline, Plan};
+use super::list::BoundPiece;
+use super::pipeline::{self, Chunk, IoFailure, Job, Pipeline, Schedule};
 use super::rows::Rows;
-use super::single::shape_of_memory;
+use super::single::packing_of_memory;
 use crate::error::Result;
-use crate::os::team::BatchId;
+use crate::os::team::TaskGroupId;
 use crate::os::{self, HUGE_PAGE};
 use crate::runtime::Direction;
 use crate::transfer::{Event, Submission, Transfer};
@@ -40,22 +40,22 @@ pub(super) enum Sink<'a> {
 
 enum State {
     /// A job that stops early does not wait for its stream: the block is parked.
-    Coming(Transfer<Block>),
+    Coming(Transfer<StagingBlock>),
     /// Into pinned memory, which the GPU writes itself.
     Direct(Event),
-    Arrived(Option<Block>),
+    Arrived(Option<StagingBlock>),
 }
 
 struct Requested {
     chunk: Arc<Chunk>,
     state: State,
     /// Those that fault its pages in, and then those that empty it.
-    tasks: BatchId,
+    tasks: TaskGroupId,
 }
 
 /// The host's side of a download.
-struct Hosts<'env, 'w> {
-    sinks: &'env [Piece<Sink<'env>>],
+struct Sinks<'env, 'w> {
+    sinks: &'env [BoundPiece<Sink<'env>>],
     writers: &'env mut [Box<dyn Write + 'w>],
     /// Set if workers write the job's files. Otherwise the leader does, in order.
     growing: Option<&'env Growing<'env>>,
@@ -68,47 +68,47 @@ struct Hosts<'env, 'w> {
 /// for this call, and may hold that device memory's bytes. Those for files and writers are `Pod`.
 pub(super) unsafe fn run<'env>(
     mut job: Job<'env, '_>,
-    sinks: &'env [Piece<Sink<'env>>],
+    sinks: &'env [BoundPiece<Sink<'env>>],
     writers: &'env mut [Box<dyn Write + '_>],
 ) -> Result<()> {
-    let outline = |piece: &Piece<Sink<'_>>| {
+    let outline = |piece: &BoundPiece<Sink<'_>>| {
         Ok(piece.outline(match piece.host {
             Sink::Memory(rows) => {
-                shape_of_memory(&mut job.bound, Direction::Down, rows, piece.bytes)?
+                packing_of_memory(&mut job.bound, Direction::Down, rows, piece.bytes)?
             }
-            Sink::Fresh(_) => Shape::Bytes,
-            Sink::File(_, offset) => Shape::Written(offset),
-            Sink::Writer(_) => Shape::Alone,
+            Sink::Fresh(_) => Packing::Bytes,
+            Sink::File(_, offset) => Packing::Written(offset),
+            Sink::Writer(_) => Packing::Alone,
         }))
     };
     let outlines = sinks.iter().map(outline).collect::<Result<_>>()?;
-    let in_a_file = |piece: &Piece<Sink<'env>>| match piece.host {
+    let in_a_file = |piece: &BoundPiece<Sink<'env>>| match piece.host {
         Sink::File(file, offset) => Some((file, offset, piece.bytes)),
         _ => None,
     };
     let done = Cell::new(0);
-    let growing = Growing::plan(sinks.iter().map(in_a_file), &done);
+    let growing = Growing::schedule(sinks.iter().map(in_a_file), &done);
     let (cutter, threads) = match &growing {
         Some(growing) => {
-            let cutter = Cutter::in_lanes(outlines, growing.lanes(), job.stager.threads());
+            let cutter = Cutter::in_lanes(outlines, growing.lanes(), job.stager.threads);
             (cutter, growing.threads())
         }
         None if sinks.iter().all(|piece| in_a_file(piece).is_some()) => (Cutter::new(outlines), 1),
         None => (Cutter::new(outlines), usize::MAX),
     };
-    let plan = Plan {
+    let schedule = Schedule {
         direction: Direction::Down,
         cutter,
         threads,
     };
-    let mut hosts = Hosts {
+    let mut hosts = Sinks {
         sinks,
         writers,
         growing: growing.as_ref(),
     };
     // Out here, so that on every way out the blocks go back only after the workers have left.
     let mut chunks = VecDeque::new();
-    pipeline::run(job, plan, &done, |pipeline| {
+    pipeline::run(job, schedule, &done, |pipeline| {
         // SAFETY: the caller's promise, and `chunks` outlives the workers.
         unsafe { lead(pipeline, &mut hosts, &mut chunks) }
     })
@@ -119,7 +119,7 @@ pub(super) unsafe fn run<'env>(
 /// As [`run`]. `chunks` outlives the pipeline's workers.
 unsafe fn lead<'env>(
     pipeline: &mut Pipeline<'_, 'env>,
-    hosts: &mut Hosts<'env, '_>,
+    hosts: &mut Sinks<'env, '_>,
     chunks: &mut VecDeque<Requested>,
 ) -> Result<()> {
     // The chunks before this one have arrived, and are being emptied.
@@ -145,7 +145,7 @@ unsafe fn lead<'env>(
             let is_in_turn = arrived == 0 || !hosts.leader_writes(&next.chunk);
             // Its tasks so far are the faults, which must not land on what has been copied.
             if is_in_turn && pipeline.team.is_done(next.tasks) && next.receive()? {
-                let most = pipeline.stager.tuning().lagging_chunks;
+                let most = pipeline.stager.tuning.lagging_chunks;
                 lag = if arrived >= BEHIND || lag >= most {
                     lag + 1
                 } else {
@@ -173,7 +173,7 @@ unsafe fn lead<'env>(
     Ok(())
 }
 
-impl Hosts<'_, '_> {
+impl Sinks<'_, '_> {
     fn leader_writes(&self, chunk: &Chunk) -> bool {
         let sink = self.sinks[chunk.segments[0].piece].host;
         self.growing.is_none() && matches!(sink, Sink::File(..) | Sink::Writer(_))
@@ -201,11 +201,11 @@ impl Requested {
 /// As [`run`], and the chunk is new from the pipeline.
 unsafe fn request<'env>(
     pipeline: &mut Pipeline<'_, 'env>,
-    hosts: &Hosts<'env, '_>,
+    hosts: &Sinks<'env, '_>,
     chunk: Arc<Chunk>,
-    block: Option<Block>,
+    block: Option<StagingBlock>,
 ) -> Result<Requested> {
-    let (first, mut tasks) = (chunk.segments[0], BatchId::default());
+    let (first, mut tasks) = (chunk.segments[0], TaskGroupId::default());
     let piece = &hosts.sinks[first.piece];
     let state = match (block, piece.host) {
         (Some(block), _) => {
@@ -241,7 +241,7 @@ unsafe fn fault_in(
     pipeline: &mut Pipeline<'_, '_>,
     (start, bytes): (usize, usize),
     segment: Segment,
-) -> BatchId {
+) -> TaskGroupId {
     let first = match segment.offset {
         0 => start / HUGE_PAGE,
         offset => (start + offset).div_ceil(HUGE_PAGE),
@@ -262,12 +262,12 @@ unsafe fn fault_in(
 /// As [`run`]. The chunk has arrived, and stays until its tasks are done or the workers have left.
 unsafe fn empty<'env>(
     pipeline: &mut Pipeline<'_, 'env>,
-    hosts: &mut Hosts<'env, '_>,
+    hosts: &mut Sinks<'env, '_>,
     Requested { chunk, state, .. }: &Requested,
     lagging: bool,
-) -> BatchId {
-    let &State::Arrived(Some(Block { address: block, .. })) = state else {
-        return BatchId::default();
+) -> TaskGroupId {
+    let &State::Arrived(Some(StagingBlock { address: block, .. })) = state else {
+        return TaskGroupId::default();
     };
     let (runtime, sinks, first) = (
         pipeline.stager.device().runtime(),
@@ -282,7 +282,7 @@ unsafe fn empty<'env>(
     match (sinks[first.piece].host, hosts.growing) {
         (sink @ (Sink::Memory(_) | Sink::Fresh(_)), _) => {
             let copier = if lagging || matches!(sink, Sink::Fresh(_)) {
-                pipeline.stager.tuning().copier(Direction::Down, 0)
+                pipeline.stager.tuning.copier(Direction::Down, 0)
             } else {
                 pipeline.copier()
             };
@@ -290,7 +290,7 @@ unsafe fn empty<'env>(
                 let (Sink::Memory(rows) | Sink::Fresh(rows)) = sinks[part.piece].host else {
                     unreachable!("files and writers have chunks of their own")
                 };
-                let runs = rows.runs(part).map(|(to, in_block, bytes)| Run {
+                let runs = rows.runs(part).map(|(to, in_block, bytes)| CopyRange {
                     from: block + in_block,
                     to: to as usize,
                     bytes,
@@ -306,7 +306,7 @@ unsafe fn empty<'env>(
                 if let Err((done, error)) = file.write(runtime, start + first.offset as u64, all) {
                     let index = chunk.segments.partition_point(|one| one.end() <= done);
                     let (at, call) = ((index, done - chunk.segments[index].in_block), "pwrite");
-                    chunk.fail(Failure { at, call, error });
+                    chunk.fail(IoFailure { at, call, error });
                 }
             });
         }
@@ -330,11 +330,11 @@ unsafe fn empty<'env>(
         };
         if let Err((done, error)) = written {
             let at = (index, done);
-            chunk.fail(Failure { at, call, error });
+            chunk.fail(IoFailure { at, call, error });
             break;
         }
     }
-    BatchId::default()
+    TaskGroupId::default()
 }
 
 /// The call that was made last, and how it went.

@@ -7,10 +7,13 @@ use std::{fmt, mem, ptr, slice};
 
 use bytemuck::Pod;
 
+#[cfg(doc)]
 use super::Stager;
 use super::download::{self, Sink};
 use super::file::appends;
 use super::list::List;
+use super::pipeline::Progress;
+use super::resources::Resources;
 use super::rows::Rows;
 use super::source::Source;
 use super::upload;
@@ -19,16 +22,6 @@ use crate::image::Layout;
 use crate::os::SMALL_PAGE;
 use crate::transfer::sealed::Token;
 use crate::transfer::{DeviceDestination, DeviceSource, Stream, require_equal_lengths};
-
-/// How far a job has come, in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Progress {
-    /// The leading bytes that are on the stream, going up, or in their destination, coming down.
-    pub done: u64,
-    /// The size of all the pieces.
-    pub total: u64,
-}
 
 fn require_in_a_file(offset: u64, bytes: usize) -> Result<()> {
     if offset
@@ -69,7 +62,7 @@ pub struct UploadJob<'a> {
 }
 
 impl<'a> UploadJob<'a> {
-    pub(super) fn new(stager: &'a Stager, stream: &'a Stream) -> Self {
+    pub(super) fn new(stager: &'a Resources, stream: &'a Stream) -> Self {
         Self {
             list: List::new(stager, stream),
             readers: Vec::new(),
@@ -253,7 +246,7 @@ pub struct DownloadJob<'a> {
 }
 
 impl<'a> DownloadJob<'a> {
-    pub(super) fn new(stager: &'a Stager, stream: &'a Stream) -> Self {
+    pub(super) fn new(stager: &'a Resources, stream: &'a Stream) -> Self {
         Self {
             list: List::new(stager, stream),
             writers: Vec::new(),

@@ -3,34 +3,34 @@
 
 use std::mem;
 
-use super::Stager;
-use super::chunk::{Outline, Shape};
-use super::pipeline::{Job, Watcher};
+use super::chunk::{Outline, Packing};
+use super::pipeline::{Job, ProgressFn};
+use super::resources::Resources;
 use crate::error::{Error, ErrorKind, Result};
 use crate::transfer::sealed::{Bind, Token};
 use crate::transfer::{Stream, Submission};
 
 /// A piece whose device memory is bound. It is not empty.
-pub(super) struct Piece<H> {
+pub(super) struct BoundPiece<H> {
     pub host: H,
     pub device: usize,
     pub bytes: usize,
 }
 
-impl<H> Piece<H> {
-    pub fn map<G>(self, host: impl FnOnce(H) -> G) -> Piece<G> {
-        Piece {
+impl<H> BoundPiece<H> {
+    pub fn map<G>(self, host: impl FnOnce(H) -> G) -> BoundPiece<G> {
+        BoundPiece {
             host: host(self.host),
             device: self.device,
             bytes: self.bytes,
         }
     }
 
-    pub fn outline(&self, shape: Shape) -> Outline {
+    pub fn outline(&self, packing: Packing) -> Outline {
         Outline {
             bytes: self.bytes,
             device: self.device,
-            shape,
+            packing,
         }
     }
 }
@@ -38,9 +38,9 @@ impl<H> Piece<H> {
 type Binder<'a> = Box<dyn FnOnce(&mut Submission<'a>) -> Result<usize> + 'a>;
 
 pub(super) struct List<'a, H> {
-    stager: &'a Stager,
+    stager: &'a Resources,
     stream: &'a Stream,
-    pub watcher: Option<Box<Watcher<'a>>>,
+    pub watcher: Option<Box<ProgressFn<'a>>>,
     pieces: Vec<(H, Binder<'a>, usize)>,
     /// For each of those, its number as the user counts them, which includes the empty ones.
     numbers: Vec<usize>,
@@ -52,7 +52,7 @@ pub(super) struct List<'a, H> {
 }
 
 impl<'a, H> List<'a, H> {
-    pub fn new(stager: &'a Stager, stream: &'a Stream) -> Self {
+    pub fn new(stager: &'a Resources, stream: &'a Stream) -> Self {
         Self {
             stager,
             stream,
@@ -90,7 +90,10 @@ impl<'a, H> List<'a, H> {
     }
 
     /// Empties the list, binds its device memory, and has `run` move the pieces.
-    pub fn run(&mut self, run: impl FnOnce(Job<'_, 'a>, &[Piece<H>]) -> Result<()>) -> Result<()> {
+    pub fn run(
+        &mut self,
+        run: impl FnOnce(Job<'_, 'a>, &[BoundPiece<H>]) -> Result<()>,
+    ) -> Result<()> {
         let (pieces, numbers) = (mem::take(&mut self.pieces), mem::take(&mut self.numbers));
         let added = mem::take(&mut self.added);
         if mem::replace(&mut self.spoilt, true) && added == 0 {
@@ -100,7 +103,7 @@ impl<'a, H> List<'a, H> {
         self.refusal.take().map_or(Ok(()), Err)?;
         let mut submission = self.stager.submission(self.stream)?;
         let bind = |(host, bind, bytes): (H, Binder<'a>, usize)| {
-            Ok(Piece {
+            Ok(BoundPiece {
                 host,
                 device: bind(&mut submission)?,
                 bytes,

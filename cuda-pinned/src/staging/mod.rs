@@ -14,6 +14,7 @@ mod file;
 mod jobs;
 mod list;
 mod pipeline;
+mod resources;
 mod ring;
 mod rows;
 mod send;
@@ -24,6 +25,7 @@ mod tuning;
 mod upload;
 
 pub use builder::StagerBuilder;
-pub use jobs::{DownloadJob, Progress, UploadJob};
+pub use jobs::{DownloadJob, UploadJob};
+pub use pipeline::Progress;
 pub use ring::{Ring, Slot};
 pub use stager::Stager;

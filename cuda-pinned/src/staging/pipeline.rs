@@ -8,18 +8,18 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use super::blocks::{Block, Risk};
-use super::chunk::{Cutter, Outline, Parts, Segment, Shape};
+use super::blocks::{Risk, StagingBlock};
+use super::chunk::{Cutter, Outline, Packing, Parts, Segment};
 use super::copy::Copier;
+use super::resources::Resources;
 use super::send::send;
-use super::{Progress, Stager};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::backoff::Backoff;
-use crate::os::team::{self, BatchId, Help, Team};
+use crate::os::team::{self, Help, TaskGroupId, Team};
 use crate::os::{HUGE_PAGE, SMALL_PAGE};
 use crate::runtime::Direction;
 use crate::sync::unpoisoned;
-use crate::transfer::{Event, InFlight, Stopped, Stream, Submission, Transfer};
+use crate::transfer::{Event, InFlight, Stream, Submission, SubmitError, Transfer};
 
 /// Pinned pieces go in steps of this size when somebody watches, so that they can be cancelled.
 const PINNED_STEP: usize = 64 << 20;
@@ -33,19 +33,29 @@ const MANY_PIECES: usize = 128;
 /// The longest that a watcher goes unheard while the job waits.
 const HEARTBEAT: Duration = Duration::from_millis(20);
 
-pub(super) type Watcher<'a> = dyn FnMut(Progress) -> ControlFlow<()> + 'a;
+/// How far a job has come, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The leading bytes that are on the stream, going up, or in their destination, coming down.
+    pub done: u64,
+    /// The size of all the pieces.
+    pub total: u64,
+}
+
+pub(super) type ProgressFn<'a> = dyn FnMut(Progress) -> ControlFlow<()> + 'a;
 
 /// A job whose device memory is bound, without the host's side of its pieces.
 pub(super) struct Job<'a, 'w> {
-    pub stager: &'a Stager,
+    pub stager: &'a Resources,
     pub bound: Submission<'a>,
-    pub watcher: Option<&'a mut Watcher<'w>>,
+    pub watcher: Option<&'a mut ProgressFn<'w>>,
     /// For each piece, the number that the user knows it by.
     pub numbers: &'a [usize],
 }
 
 /// How a job is to be led.
-pub(super) struct Plan {
+pub(super) struct Schedule {
     pub direction: Direction,
     pub cutter: Cutter,
     /// The most threads that its pieces have work for.
@@ -53,7 +63,7 @@ pub(super) struct Plan {
 }
 
 /// A read or a write that fell short.
-pub(super) struct Failure {
+pub(super) struct IoFailure {
     /// The segment of its chunk, and how many bytes of that are good.
     pub at: (usize, usize),
     pub call: &'static str,
@@ -66,7 +76,7 @@ pub(super) struct Chunk {
     pub parts: Parts,
     /// For each part, whether its task has ended.
     ended: Box<[AtomicBool]>,
-    failure: Mutex<Option<Failure>>,
+    failure: Mutex<Option<IoFailure>>,
 }
 
 impl Chunk {
@@ -81,7 +91,7 @@ impl Chunk {
     }
 
     /// Keeps the earliest failure.
-    pub fn fail(&self, failure: Failure) {
+    pub fn fail(&self, failure: IoFailure) {
         let mut kept = unpoisoned(self.failure.lock());
         let later = kept.take_if(|kept| failure.at < kept.at);
         let unused = kept.is_none().then(|| kept.replace(failure));
@@ -91,7 +101,7 @@ impl Chunk {
 }
 
 pub(super) struct Pipeline<'p, 'env> {
-    pub stager: &'env Stager,
+    pub stager: &'env Resources,
     pub stream: &'env Stream,
     pub team: &'p mut Team<'env>,
     pub cutter: Cutter,
@@ -107,7 +117,7 @@ pub(super) struct Pipeline<'p, 'env> {
     borrowed: InFlight,
     tally: Tally<'p>,
     numbers: &'p [usize],
-    watcher: Option<&'p mut Watcher<'p>>,
+    watcher: Option<&'p mut ProgressFn<'p>>,
     heard: (u64, Option<Instant>),
     backoff: Backoff,
 }
@@ -127,23 +137,24 @@ struct Tally<'a> {
 /// user's code is returned, so that what is in flight can be parked and need not be waited for.
 pub(super) fn run<'env>(
     job: Job<'env, '_>,
-    plan: Plan,
+    schedule: Schedule,
     done: &Cell<u64>,
     lead: impl FnOnce(&mut Pipeline<'_, 'env>) -> Result<()>,
 ) -> thread::Result<Result<()>> {
     let Job {
         stager, mut bound, ..
     } = job;
-    let (stream, tuning, outlines) = (bound.stream(), stager.tuning(), plan.cutter.outlines());
+    let (stream, tuning, outlines) = (bound.stream(), &stager.tuning, schedule.cutter.outlines());
     let shared = (outlines.iter())
-        .filter(|piece| !matches!(piece.shape, Shape::Alone | Shape::Pinned))
+        .filter(|piece| !matches!(piece.packing, Packing::Alone | Packing::Pinned))
         .fold(0usize, |sum, piece| sum.saturating_add(piece.bytes));
     let runs_user_code = job.watcher.is_some()
-        || (outlines.iter()).any(|one| matches!(one.shape, Shape::Alone | Shape::Elements { .. }));
-    let most_workers = stager.threads().min(plan.threads).saturating_sub(1);
+        || (outlines.iter())
+            .any(|one| matches!(one.packing, Packing::Alone | Packing::Elements { .. }));
+    let most_workers = stager.threads.min(schedule.threads).saturating_sub(1);
     let help = Help {
         workers: tuning.workers(shared).min(most_workers),
-        cpus: stager.cpus(),
+        cpus: stager.cpus,
         long: shared >= tuning.long_job,
     };
     if !outlines.is_empty()
@@ -155,16 +166,16 @@ pub(super) fn run<'env>(
         moved: vec![0; outlines.len()],
         whole: (0, 0),
         done,
-        total: plan.cutter.left as u64,
+        total: schedule.cutter.left as u64,
     };
     let lead = |team: &mut Team<'env>| {
         let mut pipeline = Pipeline {
             stager,
             stream,
             team,
-            cutter: plan.cutter,
+            cutter: schedule.cutter,
             held: 0,
-            direction: plan.direction,
+            direction: schedule.direction,
             risk: if runs_user_code {
                 Risk::UserCode
             } else {
@@ -175,43 +186,43 @@ pub(super) fn run<'env>(
             borrowed: InFlight::default(),
             tally,
             numbers: job.numbers,
-            watcher: job.watcher.map(|watcher| watcher as &mut Watcher<'_>),
+            watcher: job.watcher.map(|watcher| watcher as &mut ProgressFn<'_>),
             heard: (0, None),
             backoff: Backoff::new(),
         };
         let led = lead(&mut pipeline).and(pipeline.return_borrows());
-        led.and_then(|()| pipeline.tell_watcher())
+        led.and_then(|()| pipeline.report_progress())
     };
     let runtime = stager.device().runtime();
     let led = catch_unwind(AssertUnwindSafe(|| team::with_team(runtime, help, lead)));
-    if matches!(led, Ok(Ok(()))) && plan.direction == Direction::Down {
+    if matches!(led, Ok(Ok(()))) && schedule.direction == Direction::Down {
         bound.ended();
         return led;
     }
     // Whatever went wrong, each chunk has seen to its own host memory.
     let finished = bound.finish(Ok(())).map(InFlight::detach);
-    let ran = led?.and(finished.map_err(|stopped| stopped.error));
+    let ran = led?.and(finished.map_err(SubmitError::into_error));
     Ok(ran.map_err(|error| error.after(done.get())))
 }
 
 impl<'env> Pipeline<'_, 'env> {
     /// The next chunk and its block, which a pinned piece goes without. `None` if there is no
     /// chunk left, or it has to wait for the job's own earlier ones or its stream.
-    pub fn next_chunk(&mut self) -> Result<Option<(Arc<Chunk>, Option<Block>)>> {
+    pub fn next_chunk(&mut self) -> Result<Option<(Arc<Chunk>, Option<StagingBlock>)>> {
         let (room, block) = match self.cutter.peek() {
             None => return Ok(None),
-            Some(Shape::Pinned) if self.watcher.is_none() => (isize::MAX as usize, None),
+            Some(Packing::Pinned) if self.watcher.is_none() => (isize::MAX as usize, None),
             // A copy of borrowed memory is waited for, so behind a busy stream it would keep the
             // job from being cancelled.
-            Some(Shape::Pinned) if self.place_gate()? => (PINNED_STEP, None),
-            Some(Shape::Pinned) => return Ok(None),
-            Some(shape) => match self.take_block(shape)? {
+            Some(Packing::Pinned) if self.place_gate()? => (PINNED_STEP, None),
+            Some(Packing::Pinned) => return Ok(None),
+            Some(packing) => match self.take_block(packing)? {
                 Some(block) => (block.bytes, Some(block)),
                 None => return Ok(None),
             },
         };
         self.held += block.as_ref().map_or(0, |block| block.bytes);
-        let (tuning, segments) = (self.stager.tuning(), self.cutter.cut(room));
+        let (tuning, segments) = (&self.stager.tuning, self.cutter.cut(room));
         let used = segments.last().map_or(0, Segment::end);
         let by_size = used / tuning.task(self.direction, used, self.tally.total as usize);
         let most = match self.team.workers() {
@@ -228,13 +239,13 @@ impl<'env> Pipeline<'_, 'env> {
         Ok(Some((Arc::new(chunk), block)))
     }
 
-    fn take_block(&mut self, shape: Shape) -> Result<Option<Block>> {
-        let (tuning, blocks) = (self.stager.tuning(), self.stager.blocks());
+    fn take_block(&mut self, packing: Packing) -> Result<Option<StagingBlock>> {
+        let (tuning, blocks) = (&self.stager.tuning, &self.stager.blocks);
         let (place, workers) = ((self.cutter.cut, self.cutter.left), self.team.workers());
-        let (wish, window) = match shape {
-            Shape::Alone => (SLOW_CHUNK, 4 * SLOW_CHUNK),
+        let (wish, window) = match packing {
+            Packing::Alone => (SLOW_CHUNK, 4 * SLOW_CHUNK),
             // No two threads then meet in one huge page of the page cache.
-            Shape::Written(_) => (HUGE_PAGE, (workers + 3) * HUGE_PAGE),
+            Packing::Written(_) => (HUGE_PAGE, (workers + 3) * HUGE_PAGE),
             _ => {
                 // With room for the lead-in of a direct read, and for some gaps between pieces.
                 let rest = self.cutter.left.saturating_add(2 * SMALL_PAGE);
@@ -258,7 +269,7 @@ impl<'env> Pipeline<'_, 'env> {
                 return Ok(block);
             }
         }
-        let ordinary = || Block::ordinary(pages(most.min(SLOW_CHUNK)));
+        let ordinary = || StagingBlock::ordinary(pages(most.min(SLOW_CHUNK)));
         let block = blocks.take(sizes, self.held, self.risk)?;
         Ok(block.or_else(|| (self.held == 0).then(ordinary)))
     }
@@ -278,7 +289,7 @@ impl<'env> Pipeline<'_, 'env> {
 
     /// Whether to enqueue more now, or else to let the stream run dry first.
     pub fn may_send(&mut self) -> bool {
-        if self.burst.1 >= self.stager.tuning().burst && self.stream_moves() {
+        if self.burst.1 >= self.stager.tuning.burst && self.stream_moves() {
             if !self.burst.0.is_done() {
                 return false;
             }
@@ -300,7 +311,7 @@ impl<'env> Pipeline<'_, 'env> {
     pub unsafe fn send(
         &mut self,
         work: &mut Submission<'_>,
-        block: &Block,
+        block: &StagingBlock,
         segments: &[Segment],
     ) -> Result<()> {
         let many = self.cutter.outlines().len() >= MANY_PIECES;
@@ -315,8 +326,8 @@ impl<'env> Pipeline<'_, 'env> {
         &mut self,
         work: Submission<'_>,
         enqueued: Result<()>,
-        block: Block,
-    ) -> Result<Transfer<Block>> {
+        block: StagingBlock,
+    ) -> Result<Transfer<StagingBlock>> {
         let transfer = Transfer::of(work, enqueued, block)?;
         self.note_event(transfer.as_ref());
         Ok(transfer)
@@ -340,7 +351,7 @@ impl<'env> Pipeline<'_, 'env> {
             // SAFETY: the caller vouches for both ranges, and `return_borrows` waits for the copy.
             unsafe { submission.copy(direction, host, segment.device, segment.bytes) }
         });
-        let work = submission.finish(enqueued).map_err(Stopped::or_abort)?;
+        let work = submission.finish(enqueued).map_err(SubmitError::or_abort)?;
         let event = work.event.clone();
         self.borrowed.follow(work);
         self.note_event(&event);
@@ -354,7 +365,9 @@ impl<'env> Pipeline<'_, 'env> {
     }
 
     pub fn copier(&self) -> Copier {
-        (self.stager.tuning()).copier(self.direction, self.team.free_workers())
+        self.stager
+            .tuning
+            .copier(self.direction, self.team.free_workers())
     }
 
     /// Has the team call `work` for every part of every segment of a chunk, with that segment's
@@ -363,7 +376,7 @@ impl<'env> Pipeline<'_, 'env> {
         &mut self,
         chunk: &Arc<Chunk>,
         work: impl Fn(&Chunk, usize, Segment) + Send + Sync + 'env,
-    ) -> BatchId {
+    ) -> TaskGroupId {
         let chunk = Arc::clone(chunk);
         self.team.post(chunk.parts.count, move |part| {
             for (index, segment) in chunk.parts.get(&chunk.segments, part..part + 1) {
@@ -375,7 +388,7 @@ impl<'env> Pipeline<'_, 'env> {
 
     /// Takes a chunk's failure, if it has one: the segments that are good, and the error.
     pub fn failure(&self, chunk: &Chunk) -> Option<(Vec<Segment>, Error)> {
-        let Failure { at, call, error } = unpoisoned(chunk.failure.lock()).take()?;
+        let IoFailure { at, call, error } = unpoisoned(chunk.failure.lock()).take()?;
         let (mut good, mut last) = (chunk.segments[..at.0].to_vec(), chunk.segments[at.0]);
         last.bytes = at.1;
         good.extend(Some(last).filter(|last| last.bytes > 0));
@@ -402,7 +415,7 @@ impl<'env> Pipeline<'_, 'env> {
     /// Ends a round of the leader's loop: it reports, and works or waits if the round `moved`
     /// nothing.
     pub fn turn(&mut self, moved: bool) -> Result<()> {
-        self.tell_watcher()?;
+        self.report_progress()?;
         if moved || self.team.lend_a_hand() {
             self.backoff = Backoff::new();
         } else {
@@ -412,7 +425,7 @@ impl<'env> Pipeline<'_, 'env> {
         self.stager.device().refuse_if_forked()
     }
 
-    fn tell_watcher(&mut self) -> Result<()> {
+    fn report_progress(&mut self) -> Result<()> {
         let Some(watcher) = &mut self.watcher else {
             return Ok(());
         };

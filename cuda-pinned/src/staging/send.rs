@@ -1,6 +1,6 @@
 //! Putting the copies of one chunk on the stream.
 
-use super::blocks::Block;
+use super::blocks::StagingBlock;
 use super::chunk::Segment;
 use crate::error::Result;
 use crate::gather::{Located, launch_kernel};
@@ -22,7 +22,7 @@ const FEWEST_GATHERED: usize = 8;
 pub(super) unsafe fn send(
     submission: &mut Submission<'_>,
     direction: Direction,
-    (block, segments): (&Block, &[Segment]),
+    (block, segments): (&StagingBlock, &[Segment]),
     may_gather: bool,
 ) -> Result<()> {
     // Neighbours are not merged: CUDA refuses a copy that runs from one allocation into the next.

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use super::Stager;
 use super::blocks::Risk;
-use super::chunk::Shape;
-use super::copy::{Copier, Run, prefetch};
-use super::list::Piece;
+use super::chunk::Packing;
+use super::copy::{Copier, CopyRange, prefetch};
+use super::list::BoundPiece;
+use super::resources::Resources;
 use super::rows::Rows;
 use crate::error::Result;
 use crate::runtime::{Direction, Location};
-use crate::transfer::sealed::{Cargo, Token};
-use crate::transfer::{Stopped, Submission};
+use crate::transfer::sealed::{Payload, Token};
+use crate::transfer::{Submission, SubmitError};
 
 /// Copying this many bytes once more costs less than asking whether they are pinned.
 const TINY: usize = 16 << 10;
@@ -34,12 +34,12 @@ fn is_pinned(
 }
 
 /// How a piece of the caller's memory gets to or from the device in a job.
-pub(super) fn shape_of_memory(
+pub(super) fn packing_of_memory(
     submission: &mut Submission<'_>,
     direction: Direction,
     rows: Rows,
     bytes: usize,
-) -> Result<Shape> {
+) -> Result<Packing> {
     let address = rows.start as usize;
     if direction == Direction::Down {
         submission.host(address, direction)?;
@@ -47,9 +47,9 @@ pub(super) fn shape_of_memory(
     let may_be = rows.is_contiguous() && bytes >= LEAST_PINNED_PIECE;
     Ok(
         if may_be && is_pinned(submission, direction, (address, bytes))? {
-            Shape::Pinned
+            Packing::Pinned
         } else {
-            Shape::Bytes
+            Packing::Bytes
         },
     )
 }
@@ -61,33 +61,35 @@ pub(super) fn shape_of_memory(
 /// as the direction needs: unwritten going up, and otherwise unused and fit to hold the device's
 /// bytes coming down.
 pub(super) unsafe fn copy<'a>(
-    stager: &Stager,
+    stager: &Resources,
     mut submission: Submission<'a>,
     direction: Direction,
-    piece: &Piece<usize>,
+    piece: &BoundPiece<usize>,
 ) -> Result<Option<Submission<'a>>> {
     let (host, bytes) = (piece.host, piece.bytes);
     if bytes > TINY && is_pinned(&mut submission, direction, (host, bytes))? {
         submission.host(host, direction)?;
         // SAFETY: the caller vouches for both ranges, and `complete` waits.
         let enqueued = unsafe { submission.copy(direction, host, piece.device, bytes) };
-        submission.complete(enqueued).map_err(Stopped::or_abort)?;
+        submission
+            .complete(enqueued)
+            .map_err(SubmitError::or_abort)?;
         return Ok(None);
     }
-    if bytes > stager.tuning().small {
+    if bytes > stager.tuning.small {
         return Ok(Some(submission));
     }
-    let Some(block) = stager.blocks().take((bytes, bytes), 0, Risk::BusyStream)? else {
+    let Some(block) = stager.blocks.take((bytes, bytes), 0, Risk::BusyStream)? else {
         return Ok(Some(submission));
     };
     // The work keeps the block as it keeps the device memory, and leaks both if it must.
     let (staged, block) = (block.address, Arc::new(block));
-    submission.keep(block.clone(), block.cargo_bytes(Token(())));
-    let run = |from, to| [Run { from, to, bytes }];
+    submission.keep(block.clone(), block.payload_bytes(Token(())));
+    let run = |from, to| [CopyRange { from, to, bytes }];
     if direction == Direction::Up {
         let copier = match bytes {
             0..=TINY => Copier::PLAIN,
-            _ => stager.tuning().copier(direction, 0),
+            _ => stager.tuning.copier(direction, 0),
         };
         // SAFETY: the caller vouches for the piece, and the block is as long and ours.
         let enqueued = unsafe {
@@ -95,13 +97,13 @@ pub(super) unsafe fn copy<'a>(
             submission.copy(direction, staged, piece.device, bytes)
         };
         let work = submission.finish(enqueued);
-        work.map_err(|stopped| stopped.error)?.detach();
+        work.map_err(SubmitError::into_error)?.detach();
     } else {
         // SAFETY: as above.
         let enqueued = unsafe { submission.copy(direction, staged, piece.device, bytes) };
         // The wait hides the destination's cache misses, and the caller finds its data cached.
         prefetch(host, bytes);
-        (submission.complete(enqueued)).map_err(|stopped| stopped.error)?;
+        (submission.complete(enqueued)).map_err(SubmitError::into_error)?;
         // SAFETY: `block` still holds the device's bytes, for the caller's destination.
         unsafe { Copier::PLAIN.copy(run(staged, host)) };
     }

@@ -5,8 +5,8 @@ use std::io::{self, Read};
 use std::sync::Arc;
 use std::{ptr, slice};
 
-use super::chunk::{Outline, Segment, Shape};
-use super::copy::{Copier, Run, demote};
+use super::chunk::{Outline, Packing, Segment};
+use super::copy::{Copier, CopyRange, demote};
 use super::file::{self, Mapping, Reopened, Shortfall};
 use super::rows::Rows;
 use crate::os::SMALL_PAGE;
@@ -52,7 +52,7 @@ impl Source<'_> {
     ) -> Result<(), Shortfall> {
         match (self, handle) {
             (Self::Memory(rows), _) => {
-                let runs = rows.runs(part).map(|(from, in_block, bytes)| Run {
+                let runs = rows.runs(part).map(|(from, in_block, bytes)| CopyRange {
                     from: from as usize,
                     to: block + in_block,
                     bytes,
@@ -74,7 +74,7 @@ impl Source<'_> {
                     demote(to, len * size);
                 }
             }
-            (Self::File(file, rows), handle) if matches!(outline.shape, Shape::Pages(_)) => {
+            (Self::File(file, rows), handle) if matches!(outline.packing, Packing::Pages(_)) => {
                 let file = match handle {
                     Handle::Direct(direct) => Option::as_ref(direct).map_or(*file, Reopened::file),
                     _ => file,

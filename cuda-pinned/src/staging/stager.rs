@@ -1,19 +1,17 @@
 use std::sync::Arc;
 use std::{fmt, ptr};
 
-use super::blocks::Blocks;
 use super::copy::prefetch;
 use super::download::{self, Sink};
-use super::list::Piece;
+use super::list::BoundPiece;
 use super::pipeline::Job;
+use super::resources::Resources;
 use super::rows::Rows;
 use super::source::Source;
-use super::tuning::Tuning;
 use super::{DownloadJob, StagerBuilder, UploadJob, single, upload};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout_of;
-use crate::os::team::Cpus;
 use crate::os::{self, Claim, HUGE_PAGE};
 use crate::runtime::Direction;
 use crate::transfer::sealed::Token;
@@ -42,14 +40,7 @@ const UPLOAD_HEAD: usize = 1 << 10;
 /// # Ok::<(), cuda_pinned::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Stager(Arc<Shared>);
-
-struct Shared {
-    blocks: Blocks,
-    threads: usize,
-    cpus: Cpus,
-    tuning: Tuning,
-}
+pub struct Stager(pub(super) Arc<Resources>);
 
 impl Stager {
     /// A stager with 64 MiB of pinned memory, and threads for the CPUs that are available.
@@ -63,15 +54,6 @@ impl Stager {
     /// Sets up a stager with other settings.
     pub fn builder(device: &Device) -> StagerBuilder {
         StagerBuilder::new(device)
-    }
-
-    pub(super) fn assemble(blocks: Blocks, threads: usize, tuning: Tuning) -> Self {
-        Self(Arc::new(Shared {
-            blocks,
-            threads,
-            cpus: Cpus::for_threads(threads),
-            tuning,
-        }))
     }
 
     /// Copies `source` to the device, in the order of `stream`. When it returns the source is free
@@ -98,16 +80,16 @@ impl Stager {
             return Ok(());
         }
         prefetch(source.as_ptr().addr(), bytes.min(UPLOAD_HEAD));
-        let mut submission = self.submission(stream)?;
+        let mut submission = self.0.submission(stream)?;
         let device = destination.bind(&mut submission)?;
-        let piece = Piece {
+        let piece = BoundPiece {
             host: source.as_ptr().expose_provenance(),
             device,
             bytes,
         };
         // SAFETY: the device memory is bound, and the source is borrowed for the call.
         unsafe {
-            let Some(bound) = single::copy(self, submission, Direction::Up, &piece)? else {
+            let Some(bound) = single::copy(&self.0, submission, Direction::Up, &piece)? else {
                 return Ok(());
             };
             let piece = piece.map(|_| Source::Memory(Rows::of_slice(source)));
@@ -143,7 +125,7 @@ impl Stager {
         stream: &Stream,
         source: impl DeviceSource<T>,
     ) -> Result<Vec<T>> {
-        self.device().refuse_if_forked()?;
+        self.0.device().refuse_if_forked()?;
         let len = source.elements(Token(()));
         let bytes = layout_of::<T>(len)?.size();
         let claim = (bytes >= 2 * HUGE_PAGE)
@@ -160,7 +142,7 @@ impl Stager {
         let mut sink: fn(_) -> _ = Sink::Memory;
         if claim.is_some() {
             let (runtime, address) = (
-                self.device().runtime(),
+                self.0.device().runtime(),
                 values.as_mut_ptr().expose_provenance(),
             );
             _ = os::advise_huge(runtime, address, bytes);
@@ -196,10 +178,10 @@ impl Stager {
         if bytes == 0 {
             return Ok(());
         }
-        let mut submission = self.submission(stream)?;
+        let mut submission = self.0.submission(stream)?;
         submission.host(address, Direction::Down)?;
         let device = source.bind(&mut submission)?;
-        let piece = Piece {
+        let piece = BoundPiece {
             host: address,
             device,
             bytes,
@@ -207,7 +189,7 @@ impl Stager {
         // SAFETY: the device memory is bound and holds valid elements, and the caller vouches for
         // the destination.
         unsafe {
-            let Some(bound) = single::copy(self, submission, Direction::Down, &piece)? else {
+            let Some(bound) = single::copy(&self.0, submission, Direction::Down, &piece)? else {
                 return Ok(());
             };
             let piece = piece.map(|_| sink(Rows::of_slice(destination)));
@@ -217,7 +199,7 @@ impl Stager {
 
     fn job<'a>(&'a self, bound: Submission<'a>) -> Job<'a, 'a> {
         Job {
-            stager: self,
+            stager: &self.0,
             bound,
             watcher: None,
             numbers: &[0],
@@ -226,50 +208,26 @@ impl Stager {
 
     /// Starts a list of pieces to upload in one go, from memory, files and readers.
     pub fn uploads<'a>(&'a self, stream: &'a Stream) -> UploadJob<'a> {
-        UploadJob::new(self, stream)
+        UploadJob::new(&self.0, stream)
     }
 
     /// Starts a list of pieces to download in one go, to memory, files and writers.
     pub fn downloads<'a>(&'a self, stream: &'a Stream) -> DownloadJob<'a> {
-        DownloadJob::new(self, stream)
+        DownloadJob::new(&self.0, stream)
     }
 
     /// The most threads that work on one job, the caller's included.
     pub fn threads(&self) -> usize {
         self.0.threads
     }
-
-    pub(super) fn submission<'a>(&self, stream: &'a Stream) -> Result<Submission<'a>> {
-        // The ring is portable, but a simulator's is not pinned for another or for a real GPU.
-        if !Arc::ptr_eq(self.device().driver(), stream.device().driver()) {
-            self.device().require_own("the stream", stream.device())?;
-        }
-        Ok(Submission::new(stream))
-    }
-
-    pub(super) fn device(&self) -> &Device {
-        self.0.blocks.device()
-    }
-
-    pub(super) fn blocks(&self) -> &Blocks {
-        &self.0.blocks
-    }
-
-    pub(super) fn cpus(&self) -> Cpus {
-        self.0.cpus
-    }
-
-    pub(super) fn tuning(&self) -> &Tuning {
-        &self.0.tuning
-    }
 }
 
 impl fmt::Debug for Stager {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Stager")
-            .field("device", self.device())
+            .field("device", self.0.device())
             .field("threads", &self.threads())
-            .field("pinned_bytes", &self.blocks().capacity())
+            .field("pinned_bytes", &self.0.blocks.capacity())
             .finish()
     }
 }

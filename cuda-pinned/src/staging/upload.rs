@@ -8,15 +8,15 @@ use std::panic::resume_unwind;
 use std::ptr;
 use std::sync::Arc;
 
-use super::blocks::Block;
-use super::chunk::{Cutter, Outline, Shape};
+use super::blocks::StagingBlock;
+use super::chunk::{Cutter, Outline, Packing};
 use super::file::{self, Mapping, Opened, Reopened};
-use super::list::Piece;
-use super::pipeline::{self, Chunk, Failure, Job, Pipeline, Plan};
-use super::single::shape_of_memory;
+use super::list::BoundPiece;
+use super::pipeline::{self, Chunk, IoFailure, Job, Pipeline, Schedule};
+use super::single::packing_of_memory;
 use super::source::{Handle, Source, read_from};
 use crate::error::Result;
-use crate::os::team::BatchId;
+use crate::os::team::TaskGroupId;
 use crate::runtime::Direction;
 use crate::trace::event;
 use crate::transfer::{Submission, Transfer};
@@ -35,13 +35,13 @@ struct Filling<'a> {
     /// How many of those parts are filled, and how many sent.
     parts: (usize, usize),
     /// `None` for pinned memory, which needs no filling.
-    block: Option<Block>,
-    tasks: BatchId,
+    block: Option<StagingBlock>,
+    tasks: TaskGroupId,
 }
 
 /// The host's side of an upload.
-struct Hosts<'env, 'r> {
-    sources: &'env [Piece<Source<'env>>],
+struct Sources<'env, 'r> {
+    sources: &'env [BoundPiece<Source<'env>>],
     outlines: &'env [Outline],
     readers: &'env mut [Box<dyn Read + 'r>],
     reopened: Option<Opened<'env, Reopened>>,
@@ -55,35 +55,35 @@ struct Hosts<'env, 'r> {
 /// unwritten for this call.
 pub(super) unsafe fn run<'env>(
     mut job: Job<'env, '_>,
-    sources: &'env [Piece<Source<'env>>],
+    sources: &'env [BoundPiece<Source<'env>>],
     readers: &'env mut [Box<dyn Read + '_>],
     direct_io: bool,
 ) -> Result<()> {
     let mut asked: Option<(&File, bool)> = None;
-    let outline = |piece: &'env Piece<Source<'env>>| {
+    let outline = |piece: &'env BoundPiece<Source<'env>>| {
         Ok(piece.outline(match piece.host {
             Source::Memory(rows) => {
-                shape_of_memory(&mut job.bound, Direction::Up, rows, piece.bytes)?
+                packing_of_memory(&mut job.bound, Direction::Up, rows, piece.bytes)?
             }
             Source::File(file, rows) if rows.is_contiguous() => {
                 asked.take_if(|(known, _)| !ptr::eq(*known, file));
                 match asked.get_or_insert_with(|| (file, direct_io || file::is_direct(file))) {
-                    (_, true) => Shape::Pages(rows.start),
-                    (_, false) => Shape::Bytes,
+                    (_, true) => Packing::Pages(rows.start),
+                    (_, false) => Packing::Bytes,
                 }
             }
-            Source::File(..) => Shape::Bytes,
-            Source::Fill(size, align, _) => Shape::Elements { size, align },
-            Source::Reader(_) => Shape::Alone,
+            Source::File(..) => Packing::Bytes,
+            Source::Fill(size, align, _) => Packing::Elements { size, align },
+            Source::Reader(_) => Packing::Alone,
         }))
     };
     let outlines = sources.iter().map(outline).collect::<Result<Vec<_>>>()?;
-    let plan = Plan {
+    let schedule = Schedule {
         direction: Direction::Up,
         cutter: Cutter::new(outlines.clone()),
         threads: usize::MAX,
     };
-    let mut hosts = Hosts {
+    let mut hosts = Sources {
         sources,
         outlines: &outlines,
         readers,
@@ -92,13 +92,13 @@ pub(super) unsafe fn run<'env>(
     };
     // Out here, so that on every way out the blocks go back only after the workers have left.
     let mut filling = VecDeque::new();
-    let ran = pipeline::run(job, plan, &Cell::new(0), |pipeline| {
+    let ran = pipeline::run(job, schedule, &Cell::new(0), |pipeline| {
         // SAFETY: the caller's promise, and `filling` outlives the workers.
         unsafe { lead(pipeline, &mut hosts, &mut filling) }
     });
     // A job that stops early does not wait for its stream: a block that is partly sent is parked.
     for Filling { work, block, .. } in filling {
-        _ = block.map(|block| Transfer::<Block>::of(work, Ok(()), block));
+        _ = block.map(|block| Transfer::<StagingBlock>::of(work, Ok(()), block));
     }
     ran.unwrap_or_else(|panic| resume_unwind(panic))
 }
@@ -107,11 +107,11 @@ pub(super) unsafe fn run<'env>(
 /// As [`run`]. `filling` outlives the pipeline's workers.
 unsafe fn lead<'env>(
     pipeline: &mut Pipeline<'_, 'env>,
-    hosts: &mut Hosts<'env, '_>,
+    hosts: &mut Sources<'env, '_>,
     filling: &mut VecDeque<Filling<'env>>,
 ) -> Result<()> {
     // What is left of these at the end is parked, as any dropped transfer is.
-    let mut sent = VecDeque::<Transfer<Block>>::new();
+    let mut sent = VecDeque::<Transfer<StagingBlock>>::new();
     while pipeline.cutter.peek().is_some() || !filling.is_empty() {
         let mut moved = false;
         while (filling.front()).is_some_and(|next| pipeline.team.is_done(next.tasks))
@@ -129,11 +129,11 @@ unsafe fn lead<'env>(
         // A reader can block, and what it gives up cannot be put back, so all before it go first.
         let may_cut = match pipeline.cutter.peek() {
             None => false,
-            Some(Shape::Alone) => filling.is_empty(),
+            Some(Packing::Alone) => filling.is_empty(),
             Some(_) => filling.len() < MOST_FILLING,
         };
         if may_cut && let Some((chunk, block)) = pipeline.next_chunk()? {
-            let tasks = BatchId::default();
+            let tasks = TaskGroupId::default();
             filling.push_back(Filling {
                 chunk,
                 work: Submission::new(pipeline.stream),
@@ -159,20 +159,20 @@ unsafe fn lead<'env>(
 /// left.
 unsafe fn fill<'env>(
     pipeline: &mut Pipeline<'_, 'env>,
-    hosts: &mut Hosts<'env, '_>,
+    hosts: &mut Sources<'env, '_>,
     Filling { chunk, block, .. }: &Filling<'_>,
-) -> BatchId {
+) -> TaskGroupId {
     let (Some(block), first) = (block.as_ref().map(|b| b.address), chunk.segments[0]) else {
-        return BatchId::default();
+        return TaskGroupId::default();
     };
     if let Source::Reader(index) = hosts.sources[first.piece].host {
         // SAFETY: the segment has the block to itself, from its start.
         let read = unsafe { read_from(&mut hosts.readers[index], block, first.bytes) };
         if let Err((done, error)) = read {
             let (at, call) = ((0, done), "read");
-            chunk.fail(Failure { at, call, error });
+            chunk.fail(IoFailure { at, call, error });
         }
-        return BatchId::default();
+        return TaskGroupId::default();
     }
     let (device, sources, outlines) = (pipeline.stager.device(), hosts.sources, hosts.outlines);
     let tools = (device.runtime(), pipeline.copier());
@@ -205,7 +205,7 @@ unsafe fn fill<'env>(
         if let Err((done, error)) = loaded {
             let at = (index, part.offset - chunk.segments[index].offset + done);
             let call = "pread";
-            chunk.fail(Failure { at, call, error });
+            chunk.fail(IoFailure { at, call, error });
         }
     })
 }
@@ -217,7 +217,7 @@ unsafe fn fill<'env>(
 unsafe fn send_early(pipeline: &mut Pipeline<'_, '_>, filling: &mut Filling<'_>) -> Result<bool> {
     let (chunk, (filled, sent)) = (&filling.chunk, &mut filling.parts);
     *filled = chunk.leading_parts(*filled);
-    let enough = pipeline.stager.tuning().early_copy(pipeline.place());
+    let enough = pipeline.stager.tuning.early_copy(pipeline.place());
     let is_due = (*filled - *sent) * chunk.parts.step >= enough && *filled < chunk.parts.count;
     let Some(block) = filling
         .block
@@ -246,9 +246,9 @@ unsafe fn send_early(pipeline: &mut Pipeline<'_, '_>, filling: &mut Filling<'_>)
 /// As [`run`], and the chunk's tasks are done.
 unsafe fn send(
     pipeline: &mut Pipeline<'_, '_>,
-    hosts: &Hosts<'_, '_>,
+    hosts: &Sources<'_, '_>,
     mut filling: Filling<'_>,
-) -> Result<Option<Transfer<Block>>> {
+) -> Result<Option<Transfer<StagingBlock>>> {
     let chunk = &filling.chunk;
     let failure = pipeline.failure(chunk);
     let good = failure.as_ref().map_or(&chunk.segments, |(good, _)| good);

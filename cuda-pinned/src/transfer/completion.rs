@@ -17,7 +17,6 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use crate::memory::PoolId;
 use crate::os::backoff::{Backoff, LONGEST_SLEEP};
 use crate::os::process::unless_exiting;
 use crate::sync::{Condvar, Mutex, MutexGuard, contain, lock, pause, thread, unpoisoned};
@@ -37,10 +36,13 @@ pub(super) trait Fence: Clone + Send + 'static {
     fn may_spawn(&self) -> bool;
 }
 
+/// Names deferred values that can be reclaimed apart from all others.
+pub(super) type Group = usize;
+
 /// Dropped by the releaser once its fence is no longer pending.
-pub(super) struct Load {
-    /// Lets that pool drop it sooner, on a thread of its own.
-    pub pool: Option<PoolId>,
+pub(super) struct Deferred {
+    /// Lets that group drop it sooner, on a thread of its own.
+    pub group: Option<Group>,
     pub value: Box<dyn Send>,
 }
 
@@ -78,21 +80,21 @@ impl WaiterState {
     }
 }
 
-enum Duty {
+enum Action {
     Wake(Arc<Mutex<WaiterState>>),
-    Release(Load),
+    Release(Deferred),
 }
 
-/// A fence's number, and a second one that tells duties at one fence apart.
+/// A fence's number, and a second one that tells actions at one fence apart.
 type Key = (u64, u64);
 
 /// One stream's fences in order.
-type Lane<F> = BTreeMap<Key, (F, Duty)>;
+type Timeline<F> = BTreeMap<Key, (F, Action)>;
 
-/// A load that a thread is dropping now.
+/// A value that a thread is dropping now.
 struct Releasing {
     thread: thread::ThreadId,
-    pool: Option<PoolId>,
+    group: Option<Group>,
     /// Its destructor has become a dependant, so nobody may wait for it.
     depends: bool,
 }
@@ -105,12 +107,12 @@ enum Worker {
 }
 
 struct State<F> {
-    lanes: BTreeMap<u64, Lane<F>>,
+    timelines: BTreeMap<u64, Timeline<F>>,
     added: u64,
-    /// How many duties are to wake a task, and how many such there have ever been.
+    /// How many actions are to wake a task, and how many such there have ever been.
     waiters: (usize, u64),
-    /// Finished loads, those of pools in front.
-    finished: VecDeque<Load>,
+    /// Values whose fence has passed, those of groups in front.
+    finished: VecDeque<Deferred>,
     /// A thread has several if a destructor reclaims, the innermost last.
     releasing: Vec<Releasing>,
     /// How many threads wait for one of those to be dropped.
@@ -132,7 +134,7 @@ pub(super) struct Completion<F> {
 impl<F> Default for Completion<F> {
     fn default() -> Self {
         let state = State {
-            lanes: BTreeMap::new(),
+            timelines: BTreeMap::new(),
             added: 0,
             waiters: (0, 0),
             finished: VecDeque::new(),
@@ -161,7 +163,7 @@ impl<F: Fence> Completion<F> {
             waker: Some(waker),
             fired: false,
         }));
-        let key = self.add(fence, Duty::Wake(Arc::clone(&state)))?;
+        let key = self.add(fence, Action::Wake(Arc::clone(&state)))?;
         let stream = fence.place().0;
         Some(Waiter { state, stream, key })
     }
@@ -176,28 +178,28 @@ impl<F: Fence> Completion<F> {
             return;
         }
         let mut state = lock(&self.state);
-        let lane = state.lanes.get_mut(&waiter.stream);
-        let duty = lane.and_then(|lane| lane.remove(&waiter.key));
-        if duty.is_some() {
+        let timeline = state.timelines.get_mut(&waiter.stream);
+        let action = timeline.and_then(|timeline| timeline.remove(&waiter.key));
+        if action.is_some() {
             state.waiters.0 -= 1;
-            if state.lanes[&waiter.stream].is_empty() {
-                state.lanes.remove(&waiter.stream);
+            if state.timelines[&waiter.stream].is_empty() {
+                state.timelines.remove(&waiter.stream);
             }
         }
         drop(state);
-        drop((duty, waker));
+        drop((action, waker));
     }
 
-    /// Drops `load` once `fence` is no longer pending. Without a thread it stays until one starts
+    /// Drops `deferred` once `fence` is no longer pending. Without a thread it stays until one starts
     /// or [`reclaim`](Self::reclaim) finds it.
-    pub fn release_at(self: &Arc<Self>, fence: &F, load: Load) {
-        self.add(fence, Duty::Release(load));
+    pub fn release_at(self: &Arc<Self>, fence: &F, deferred: Deferred) {
+        self.add(fence, Action::Release(deferred));
     }
 
-    /// `None` if there is no watcher. A load is kept all the same.
-    fn add(self: &Arc<Self>, fence: &F, duty: Duty) -> Option<Key> {
+    /// `None` if there is no watcher. A value is kept all the same.
+    fn add(self: &Arc<Self>, fence: &F, action: Action) -> Option<Key> {
         let (stream, number) = fence.place();
-        let wakes = matches!(duty, Duty::Wake(_));
+        let wakes = matches!(action, Action::Wake(_));
         let mut state = lock(&self.state);
         let was = state.watcher;
         let watched = self.employ_watcher(&mut state, &|| fence.may_spawn());
@@ -211,10 +213,10 @@ impl<F: Fence> Completion<F> {
         }
         let key = (number, state.added);
         state
-            .lanes
+            .timelines
             .entry(stream)
             .or_default()
-            .insert(key, (fence.clone(), duty));
+            .insert(key, (fence.clone(), action));
         if !watched {
             self.wake_dependants(state, &|| fence.may_spawn());
             return None;
@@ -227,20 +229,24 @@ impl<F: Fence> Completion<F> {
         Some(key)
     }
 
-    /// Says that the caller, known as `id`, is about to sleep until some load is dropped. Returns
+    /// Says that the caller, known as `id`, is about to sleep until some value is dropped. Returns
     /// `false` if a thread for that is missing and will not start, and the caller has to poll.
     /// Otherwise `waker` is woken if that comes to be so.
     pub fn depend(self: &Arc<Self>, id: u64, waker: Waker, may_spawn: &dyn Fn() -> bool) -> bool {
         let me = thread::current().id();
         let mut state = lock(&self.state);
-        for load in state.releasing.iter_mut().filter(|load| load.thread == me) {
-            load.depends = true;
+        for deferred in state
+            .releasing
+            .iter_mut()
+            .filter(|deferred| deferred.thread == me)
+        {
+            deferred.depends = true;
             self.released.notify_all();
         }
         if state.releaser_id == Some(me) {
             (state.releaser, state.releaser_id) = (Worker::Absent, None);
         }
-        let staffed = (state.lanes.is_empty() || self.employ_watcher(&mut state, may_spawn))
+        let staffed = (state.timelines.is_empty() || self.employ_watcher(&mut state, may_spawn))
             && (state.finished.is_empty() || self.employ_releaser(&mut state, may_spawn));
         if !staffed {
             // Others may have relied on this very thread.
@@ -274,7 +280,7 @@ impl<F: Fence> Completion<F> {
             }
             // This may be the watcher, which drops no waker.
             let value = Box::new(wakers);
-            self.release_unfenced(Load { pool: None, value }, may_spawn);
+            self.release_unfenced(Deferred { group: None, value }, may_spawn);
         }
     }
 
@@ -321,7 +327,7 @@ impl<F: Fence> Completion<F> {
         let (mut backoff, mut seen) = (Backoff::new(), 0);
         let mut state = lock(&self.state);
         loop {
-            if state.lanes.is_empty() {
+            if state.timelines.is_empty() {
                 state.watcher = Worker::Idle;
                 state = pause(&self.state, state, &self.to_watch, LINGER);
                 if state.watcher == Worker::Idle {
@@ -347,15 +353,15 @@ impl<F: Fence> Completion<F> {
 
     /// Finds what has finished. A slow stream costs two polls, however much waits on it.
     fn sweep(self: &Arc<Self>) {
-        let streams: Vec<u64> = lock(&self.state).lanes.keys().copied().collect();
+        let streams: Vec<u64> = lock(&self.state).timelines.keys().copied().collect();
         for stream in streams {
             let end = |last: bool| {
                 let state = lock(&self.state);
-                let lane = state.lanes.get(&stream)?;
+                let timeline = state.timelines.get(&stream)?;
                 let entry = if last {
-                    lane.last_key_value()
+                    timeline.last_key_value()
                 } else {
-                    lane.first_key_value()
+                    timeline.first_key_value()
                 };
                 entry.map(|(&(number, _), (fence, _))| (number, fence.clone()))
             };
@@ -376,30 +382,32 @@ impl<F: Fence> Completion<F> {
         }
     }
 
-    /// Does the duties at a stream's fences `first` to `last`. If those differ, `last` has passed.
+    /// Does the actions at a stream's fences `first` to `last`. If those differ, `last` has passed.
     fn finish(self: &Arc<Self>, stream: u64, first: u64, last: u64, fence: &F) {
         let (mut waiters, mut fences) = (Vec::new(), Vec::new());
         let mut guard = lock(&self.state);
         let state = &mut *guard;
-        let Some(lane) = state.lanes.get_mut(&stream) else {
+        let Some(timeline) = state.timelines.get_mut(&stream) else {
             return;
         };
-        while let Some((&key, _)) = lane.range((first, 0)..=(last, u64::MAX)).next() {
-            let Some((fence, duty)) = lane.remove(&key) else {
+        while let Some((&key, _)) = timeline.range((first, 0)..=(last, u64::MAX)).next() {
+            let Some((fence, action)) = timeline.remove(&key) else {
                 break;
             };
             if first < last {
                 fence.imply_passed();
             }
             fences.push(fence);
-            match duty {
-                Duty::Wake(waiter) => waiters.push(waiter),
-                Duty::Release(load) if load.pool.is_some() => state.finished.push_front(load),
-                Duty::Release(load) => state.finished.push_back(load),
+            match action {
+                Action::Wake(waiter) => waiters.push(waiter),
+                Action::Release(deferred) if deferred.group.is_some() => {
+                    state.finished.push_front(deferred)
+                }
+                Action::Release(deferred) => state.finished.push_back(deferred),
             }
         }
-        if lane.is_empty() {
-            state.lanes.remove(&stream);
+        if timeline.is_empty() {
+            state.timelines.remove(&stream);
         }
         state.waiters.0 -= waiters.len();
         drop(guard);
@@ -417,15 +425,15 @@ impl<F: Fence> Completion<F> {
 
     /// Has the releaser drop `value`. `fence` only speaks for the system, and need not be pending.
     pub fn release_soon(self: &Arc<Self>, fence: &F, value: Box<dyn Send>) {
-        self.release_unfenced(Load { pool: None, value }, &|| fence.may_spawn());
+        self.release_unfenced(Deferred { group: None, value }, &|| fence.may_spawn());
     }
 
-    /// Has the releaser drop `load`, which no work uses.
-    pub fn release_unfenced(self: &Arc<Self>, load: Load, may_spawn: &dyn Fn() -> bool) {
+    /// Has the releaser drop `deferred`, which no work uses.
+    pub fn release_unfenced(self: &Arc<Self>, deferred: Deferred, may_spawn: &dyn Fn() -> bool) {
         let mut state = lock(&self.state);
-        match load.pool {
-            Some(_) => state.finished.push_front(load),
-            None => state.finished.push_back(load),
+        match deferred.group {
+            Some(_) => state.finished.push_front(deferred),
+            None => state.finished.push_back(deferred),
         }
         if !self.employ_releaser(&mut state, may_spawn) {
             self.wake_dependants(state, may_spawn);
@@ -445,7 +453,7 @@ impl<F: Fence> Completion<F> {
                     return;
                 }
             } else {
-                match unless_exiting(|| self.drop_load(state, 0)) {
+                match unless_exiting(|| self.drop_deferred(state, 0)) {
                     Some(relocked) => state = relocked,
                     None => return,
                 }
@@ -453,24 +461,28 @@ impl<F: Fence> Completion<F> {
         }
     }
 
-    fn drop_load<'a>(
+    fn drop_deferred<'a>(
         &'a self,
         mut state: MutexGuard<'a, State<F>>,
         index: usize,
     ) -> MutexGuard<'a, State<F>> {
-        let Some(Load { pool, value }) = state.finished.remove(index) else {
+        let Some(Deferred { group, value }) = state.finished.remove(index) else {
             return state;
         };
         let me = thread::current().id();
         state.releasing.push(Releasing {
             thread: me,
-            pool,
+            group,
             depends: false,
         });
         drop(state);
         contain(|| drop(value));
         let mut state = lock(&self.state);
-        if let Some(at) = state.releasing.iter().rposition(|load| load.thread == me) {
+        if let Some(at) = state
+            .releasing
+            .iter()
+            .rposition(|deferred| deferred.thread == me)
+        {
             state.releasing.remove(at);
         }
         // A notification is a system call, even with nobody to hear it.
@@ -480,11 +492,11 @@ impl<F: Fence> Completion<F> {
         state
     }
 
-    /// Drops on this thread what has finished: everything, or one pool's loads. Returns once such
-    /// loads that another thread has in hand are gone too, but for those that depend on others.
-    pub fn reclaim(self: &Arc<Self>, pool: Option<PoolId>) {
+    /// Drops on this thread what has finished: everything, or one group's values. Returns once such
+    /// values that another thread has in hand are gone too, but for those that depend on others.
+    pub fn reclaim(self: &Arc<Self>, group: Option<Group>) {
         self.sweep();
-        let wanted = |other: Option<PoolId>| pool.is_none() || other == pool;
+        let wanted = |other: Option<Group>| group.is_none() || other == group;
         let me = thread::current().id();
         let mut state = lock(&self.state);
         // Bounded by what is there now, so that other threads' new work cannot keep us here.
@@ -494,12 +506,12 @@ impl<F: Fence> Completion<F> {
             let mut candidates = state
                 .finished
                 .iter()
-                .take_while(|load| pool.is_none() || load.pool.is_some());
+                .take_while(|deferred| group.is_none() || deferred.group.is_some());
             // A destructor that reclaims must not wait for itself, or for another that does.
-            let may_wait = state.releasing.iter().all(|load| load.thread != me);
-            let will_end = |load: &Releasing| wanted(load.pool) && !load.depends;
-            if let Some(index) = candidates.position(|load| wanted(load.pool)) {
-                state = self.drop_load(state, index);
+            let may_wait = state.releasing.iter().all(|deferred| deferred.thread != me);
+            let will_end = |deferred: &Releasing| wanted(deferred.group) && !deferred.depends;
+            if let Some(index) = candidates.position(|deferred| wanted(deferred.group)) {
+                state = self.drop_deferred(state, index);
             } else if may_wait && state.releasing.iter().any(will_end) {
                 state.reclaimers += 1;
                 state = unpoisoned(self.released.wait(state));

@@ -1,6 +1,6 @@
 //! Making device buffers, which takes a stream to zero them.
 
-use super::submission::Stopped;
+use super::SubmitError;
 use super::{Event, Stream, Submission};
 use crate::device::{Cuda, Device};
 use crate::error::{ErrorKind, Result};
@@ -61,7 +61,7 @@ impl<T: Copy> DeviceBuf<T> {
         });
         submission
             .complete(enqueued)
-            .map_err(|stopped| stopped.error)?;
+            .map_err(SubmitError::into_error)?;
         Ok(buffer)
     }
 
@@ -101,6 +101,6 @@ impl<T: Copy> DeviceBuf<T> {
             ready: ready.as_ref().map_or(Event::NONE, Event::clone),
         };
         let buffer = Self::from_backing(device, (address, bytes), len, Some(Box::new(backing)));
-        ready.map(|_| buffer).map_err(|Stopped { error, .. }| error)
+        ready.map(|_| buffer).map_err(SubmitError::into_error)
     }
 }

@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
+use super::Parking;
 use super::Submission;
 use crate::device::Device;
 use crate::error::Result;
 use crate::memory::{
-    AssumeValid, DeviceBuf, DeviceView, Exclusive, PinnedBuf, PoolId, Registered, StableMemory,
+    AssumeValid, DeviceBuf, DeviceView, Exclusive, PinnedBuf, Registered, StableMemory,
 };
-use sealed::{Bind, Cargo, Host, HostMut, Token, Valid, Writable};
+use sealed::{Bind, Host, HostMut, Payload, Token, Valid, Writable};
 
 pub(crate) mod sealed {
     use super::*;
@@ -21,18 +22,18 @@ pub(crate) mod sealed {
     pub struct Token(pub(crate) ());
 
     /// What an owned transfer can carry.
-    pub trait Cargo {
+    pub trait Payload {
         /// What a leak of this would lose.
-        fn cargo_bytes(&self, _: Token) -> usize;
+        fn payload_bytes(&self, _: Token) -> usize;
 
-        /// Hears that its transfer was dropped. Gives the pool that all of it goes back to.
-        fn park(&mut self, _: Token) -> Option<PoolId> {
-            None
+        /// Hears that its transfer was dropped. Adds each of its buffers to `parking`.
+        fn park(&mut self, parking: &mut Parking) {
+            parking.add_unpooled();
         }
     }
 
     /// Elements that stay where they are, and unwritten, when the value is moved or shared.
-    pub trait Host<T>: Cargo {
+    pub trait Host<T>: Payload {
         fn host_slice(&self, _: Token) -> &[T];
 
         /// Whether this owns a registration that `device` can know of. Others can pin shared
@@ -121,14 +122,14 @@ pub trait DeviceDestination<T>: Bind<T> + Writable<T> {}
 )]
 pub trait DeviceSource<T>: Bind<T> + Valid<T> {}
 
-impl<T> Cargo for PinnedBuf<T> {
-    fn cargo_bytes(&self, _: Token) -> usize {
+impl<T> Payload for PinnedBuf<T> {
+    fn payload_bytes(&self, _: Token) -> usize {
         size_of_val(&self[..])
     }
 
-    fn park(&mut self, _: Token) -> Option<PoolId> {
+    fn park(&mut self, parking: &mut Parking) {
         self.parked();
-        self.pool()
+        parking.add(self);
     }
 }
 
@@ -147,8 +148,8 @@ impl<T> HostMut<T> for PinnedBuf<T> {
 impl<T: Copy + Send + 'static> HostSource<T> for PinnedBuf<T> {}
 impl<T: Copy + Send + 'static> HostDestination<T> for PinnedBuf<T> {}
 
-impl<O: StableMemory> Cargo for Registered<O> {
-    fn cargo_bytes(&self, _: Token) -> usize {
+impl<O: StableMemory> Payload for Registered<O> {
+    fn payload_bytes(&self, _: Token) -> usize {
         size_of_val(&self[..])
     }
 }
@@ -176,28 +177,28 @@ impl<O> HostDestination<O::Item> for Registered<O> where
 {
 }
 
-impl<T> Cargo for Arc<PinnedBuf<T>> {
-    fn cargo_bytes(&self, token: Token) -> usize {
-        (**self).cargo_bytes(token)
+impl<T> Payload for Arc<PinnedBuf<T>> {
+    fn payload_bytes(&self, token: Token) -> usize {
+        (**self).payload_bytes(token)
     }
 
-    fn park(&mut self, token: Token) -> Option<PoolId> {
+    fn park(&mut self, parking: &mut Parking) {
         match Arc::get_mut(self) {
-            Some(buffer) => buffer.park(token),
-            None => self.pool(),
+            Some(buffer) => buffer.park(parking),
+            None => parking.add(self),
         }
     }
 }
 
-impl<O: StableMemory> Cargo for Arc<Registered<O>> {
-    fn cargo_bytes(&self, token: Token) -> usize {
-        (**self).cargo_bytes(token)
+impl<O: StableMemory> Payload for Arc<Registered<O>> {
+    fn payload_bytes(&self, token: Token) -> usize {
+        (**self).payload_bytes(token)
     }
 }
 
 impl<T, B: Host<T>> Host<T> for Arc<B>
 where
-    Self: Cargo,
+    Self: Payload,
 {
     fn host_slice(&self, token: Token) -> &[T] {
         (**self).host_slice(token)
@@ -208,26 +209,23 @@ where
     }
 }
 
-impl<T, B: HostSource<T> + Sync> HostSource<T> for Arc<B> where Self: Cargo {}
+impl<T, B: HostSource<T> + Sync> HostSource<T> for Arc<B> where Self: Payload {}
 
-impl Cargo for () {
-    fn cargo_bytes(&self, _: Token) -> usize {
+impl Payload for () {
+    fn payload_bytes(&self, _: Token) -> usize {
         0
     }
 }
 
-impl<B: Cargo> Cargo for Vec<B> {
-    fn cargo_bytes(&self, token: Token) -> usize {
+impl<B: Payload> Payload for Vec<B> {
+    fn payload_bytes(&self, token: Token) -> usize {
         self.iter().fold(0, |sum, buffer| {
-            sum.saturating_add(buffer.cargo_bytes(token))
+            sum.saturating_add(buffer.payload_bytes(token))
         })
     }
 
-    fn park(&mut self, token: Token) -> Option<PoolId> {
-        let pools = self.iter_mut().map(|buffer| buffer.park(token));
-        pools
-            .reduce(|one, other| one.filter(|_| one == other))
-            .flatten()
+    fn park(&mut self, parking: &mut Parking) {
+        self.iter_mut().for_each(|buffer| buffer.park(parking));
     }
 }
 

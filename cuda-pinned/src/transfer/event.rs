@@ -2,46 +2,15 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use super::lifecycle::Outcome;
 use crate::device::{Cuda, Device, Reader};
-use crate::error::{Error, ErrorKind, Result, insist};
+use crate::error::{Error, ErrorKind, Result, with_retries};
 use crate::os::backoff::Backoff;
 use crate::runtime::{EventOptions, RawEvent, RawStream};
 use crate::sync::unpoisoned;
 
 /// How many events of a kind a device keeps for reuse.
 const SPARE_EVENTS: usize = 1024;
-
-/// What became of work on a stream.
-#[derive(Clone, Debug)]
-pub(crate) enum Outcome {
-    Passed,
-    /// The context is lost. The work may be half done, and will touch nothing more.
-    Dead(Error),
-    /// The driver would not say. The memory must be taken to be in use for good.
-    Unknown(Error),
-}
-
-impl Outcome {
-    pub fn of(waited: Result<()>) -> Self {
-        match waited {
-            Ok(()) => Self::Passed,
-            Err(error) if error.ends_all_work() => Self::Dead(error),
-            Err(error) => Self::Unknown(error),
-        }
-    }
-
-    /// Whether the GPU is known to have let go of the memory.
-    pub fn is_settled(&self) -> bool {
-        !matches!(self, Self::Unknown(_))
-    }
-
-    pub fn into_result(self) -> Result<()> {
-        match self {
-            Self::Passed => Ok(()),
-            Self::Dead(error) | Self::Unknown(error) => Err(error),
-        }
-    }
-}
 
 /// A point in a stream, from [`Stream::record`](crate::Stream::record). Clones share it.
 ///
@@ -131,12 +100,9 @@ impl Event {
         start.wait()?;
         self.wait()?;
         // SAFETY: each marker keeps its event live.
-        let millis = to
-            .device
-            .enter()?
-            .call("cudaEventElapsedTime", |rt| unsafe {
-                rt.event_elapsed(from.raw, to.raw)
-            })?;
+        let millis = to.device.call("cudaEventElapsedTime", |rt| unsafe {
+            rt.event_elapsed(from.raw, to.raw)
+        })?;
         Ok(Duration::try_from_secs_f64(f64::from(millis) / 1e3).unwrap_or_default())
     }
 
@@ -185,7 +151,7 @@ impl Event {
     /// `stream` is live, not capturing, and in the context of `cuda`.
     pub(crate) unsafe fn order_before(&self, cuda: &Cuda<'_>, stream: RawStream) -> Result<()> {
         let Some(marker) = &self.0 else { return Ok(()) };
-        if !Arc::ptr_eq(marker.device.driver(), cuda.device().driver()) {
+        if !Arc::ptr_eq(marker.device.backend(), cuda.device().backend()) {
             return cuda.device().require_own("the event", &marker.device);
         }
         if let Some(outcome) = marker.outcome.get() {
@@ -218,12 +184,10 @@ impl Marker {
         if let Some(outcome) = self.known() {
             return Some(outcome);
         }
-        let passed = insist(|| {
-            let cuda = self.device.enter()?;
-            // SAFETY: `self` keeps its event live.
-            cuda.call("cudaEventQuery", |rt| unsafe { rt.event_query(self.raw) })
-        });
-        match passed {
+        let Self { device, raw, .. } = self;
+        // SAFETY: `self` keeps its event live.
+        let query = || device.call("cudaEventQuery", |rt| unsafe { rt.event_query(*raw) });
+        match with_retries(query) {
             Ok(false) => None,
             ended => Some(self.conclude(Outcome::of(ended.map(drop)))),
         }
@@ -233,11 +197,10 @@ impl Marker {
         if let Some(outcome) = self.known() {
             return outcome;
         }
-        let outcome = Outcome::of(self.device.enter().and_then(|cuda| {
-            // SAFETY: `self` keeps its event live.
-            cuda.call("cudaEventSynchronize", |rt| unsafe {
-                rt.event_synchronize(self.raw)
-            })
+        let Self { device, raw, .. } = self;
+        // SAFETY: `self` keeps its event live.
+        let outcome = Outcome::of(device.call("cudaEventSynchronize", |rt| unsafe {
+            rt.event_synchronize(*raw)
         }));
         if outcome.is_settled() {
             return self.conclude(outcome);
@@ -273,10 +236,9 @@ impl Drop for Marker {
 
 /// A pending event can be recorded again: waits that were enqueued keep the old record.
 fn recycle(device: &Device, raw: RawEvent, options: EventOptions) {
-    if device.has_forked() {
+    let Some(mut spare) = device.lock_unless_forked(device.spare_events(options)) else {
         return;
-    }
-    let mut spare = unpoisoned(device.spare_events(options).lock());
+    };
     if spare.len() < SPARE_EVENTS {
         return spare.push(raw);
     }
@@ -286,10 +248,8 @@ fn recycle(device: &Device, raw: RawEvent, options: EventOptions) {
 
 /// An event that CUDA will not destroy stays a spare, so that its handle is not lost.
 fn destroy(device: &Device, raw: RawEvent, options: EventOptions) {
-    let destroyed = device.enter().and_then(|cuda| {
-        // SAFETY: no marker has the event, and it has left the spares.
-        cuda.call("cudaEventDestroy", |rt| unsafe { rt.event_destroy(raw) })
-    });
+    // SAFETY: no marker has the event, and it has left the spares.
+    let destroyed = device.call("cudaEventDestroy", |rt| unsafe { rt.event_destroy(raw) });
     if destroyed.is_err() {
         unpoisoned(device.spare_events(options).lock()).push(raw);
     }

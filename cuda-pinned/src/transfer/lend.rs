@@ -5,10 +5,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::thread;
 
-use super::sealed::{Cargo, Host, Token};
+use super::Parking;
+use super::sealed::{Host, Payload, Token};
 use super::{Scope, Stream, Submission, Transfer};
 use crate::error::{Failed, Result};
-use crate::memory::{DeviceBuf, DeviceView, PinnedBuf, PoolId, Registered, StableMemory};
+use crate::memory::{DeviceBuf, DeviceView, PinnedBuf, Registered, StableMemory};
 use crate::runtime::Direction;
 
 /// Lent memory, as a kernel sees it.
@@ -27,7 +28,7 @@ pub struct Loan {
 
 /// What [`Stream::lend`] and [`Scope::lend`] take: pinned buffers and slices of them, device
 /// memory, and tuples and vectors of those. Sealed.
-pub trait Lend: Cargo {
+pub trait Lend: Payload {
     /// What the borrower gets: a [`Loan`], or a tuple or vector of them.
     type Loan;
 
@@ -96,8 +97,8 @@ lend! {
 // Borrows lose nothing when leaked, and the submission counts device memory.
 macro_rules! weightless {
     ($($type:ty),*) => {$(
-        impl<T> Cargo for $type {
-            fn cargo_bytes(&self, _: Token) -> usize {
+        impl<T> Payload for $type {
+            fn payload_bytes(&self, _: Token) -> usize {
                 0
             }
         }
@@ -123,14 +124,13 @@ impl<L: Lend> Lend for Vec<L> {
 
 macro_rules! tuples {
     ($(($($name:ident $index:tt),*))*) => {$(
-        impl<$($name: Cargo),*> Cargo for ($($name,)*) {
-            fn cargo_bytes(&self, token: Token) -> usize {
-                0usize $(.saturating_add(self.$index.cargo_bytes(token)))*
+        impl<$($name: Payload),*> Payload for ($($name,)*) {
+            fn payload_bytes(&self, token: Token) -> usize {
+                0usize $(.saturating_add(self.$index.payload_bytes(token)))*
             }
 
-            fn park(&mut self, token: Token) -> Option<PoolId> {
-                let pools = [$(self.$index.park(token)),*];
-                pools[0].filter(|_| pools.iter().all(|pool| *pool == pools[0]))
+            fn park(&mut self, parking: &mut Parking) {
+                $(self.$index.park(parking);)*
             }
         }
 

@@ -1,15 +1,15 @@
 //! Streams, events, and the one mechanism that keeps memory alive and untouched until a stream
 //! has passed.
 //!
-//! All work is enqueued through a [`Submission`], which ends in an [`Event`] behind that work. An
-//! owned [`Transfer`] holds the memory until the event, or parks it with [`completion`]; a
-//! [`Scope`] borrows the memory and waits for the event.
+//! All work is enqueued through a [`Submission`]. Read [`lifecycle`] first: it shows the states
+//! that the work goes through, and who owns the memory in each.
 
 mod completion;
 mod device_alloc;
 mod endpoints;
 mod event;
 mod lend;
+mod lifecycle;
 #[cfg(all(test, loom))]
 mod models;
 mod owned;
@@ -21,14 +21,14 @@ mod submission;
 pub(crate) use endpoints::sealed;
 pub use endpoints::{DeviceDestination, DeviceSource, HostDestination, HostSource};
 pub use event::Event;
-pub(crate) use event::Outcome;
 pub use lend::{Lend, Loan};
+pub(crate) use lifecycle::{InFlight, Outcome, SubmitError};
 pub use owned::{EventFuture, Opaque, Readable, Transfer, Upload};
 #[cfg(feature = "sim")]
 pub(crate) use parking::reclaim;
-pub(crate) use parking::{PoolWatch, reclaim_for_pool};
+pub(crate) use parking::{Parking, PoolWait, reclaim_for_pool};
 pub use scope::Scope;
 pub use stream::{Stream, WaitMode};
 #[cfg(feature = "cudarc")]
 pub(crate) use submission::Guard;
-pub(crate) use submission::{InFlight, Stopped, Submission, require_equal_lengths};
+pub(crate) use submission::{Submission, require_equal_lengths};

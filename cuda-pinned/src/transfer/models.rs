@@ -10,8 +10,7 @@ use loom::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use loom::sync::mpsc::{Receiver, Sender, channel};
 use loom::thread;
 
-use super::completion::{Completion, Fence, Load};
-use crate::memory::PoolId;
+use super::completion::{Completion, Deferred, Fence};
 
 const FAULTED: u64 = u64::MAX;
 const WATCHER: &str = "cuda-pinned-watch";
@@ -137,10 +136,10 @@ fn task(fence: &Point) -> (Waker, Receiver<()>) {
     (Arc::new(probe).into(), woken)
 }
 
-fn park(completion: &Arc<Completion<Point>>, fence: &Point, pool: Option<PoolId>) -> Receiver<()> {
+fn park(completion: &Arc<Completion<Point>>, fence: &Point, group: Option<usize>) -> Receiver<()> {
     let (probe, dropped) = Probe::new(fence, true);
     let value = Box::new(probe);
-    completion.release_at(fence, Load { pool, value });
+    completion.release_at(fence, Deferred { group, value });
     dropped
 }
 
@@ -201,12 +200,12 @@ fn a_stuck_stream_delays_no_other() {
 
 #[test]
 fn reclaiming_returns_only_once_finished_memory_is_gone() {
-    for pool in [None, Some(PoolId(1))] {
+    for group in [None, Some(1)] {
         model(move |completion| {
             let fence = Point::first_of(0);
-            let dropped = park(completion, &fence, pool);
+            let dropped = park(completion, &fence, group);
             fence.pass();
-            completion.reclaim(pool);
+            completion.reclaim(group);
             dropped.try_recv().unwrap();
         });
     }
@@ -220,9 +219,9 @@ fn without_threads_a_pool_reclaims_its_own_memory_alone() {
             ..Point::first_of(0)
         };
         assert!(completion.wake_at(&fence, Waker::noop().clone()).is_none());
-        let [ours, theirs] = [1, 2].map(|pool| park(completion, &fence, Some(PoolId(pool))));
+        let [ours, theirs] = [1, 2].map(|group| park(completion, &fence, Some(group)));
         fence.pass();
-        completion.reclaim(Some(PoolId(1)));
+        completion.reclaim(Some(1));
         assert!(ours.try_recv().is_ok() && theirs.try_recv().is_err());
         completion.reclaim(None);
         theirs.try_recv().unwrap();
@@ -271,8 +270,8 @@ fn a_dependant_starts_the_releaser_that_failed_to() {
         let (probe, dropped) = Probe::new(&fence, true);
         let (theirs, (alarm, woken)) = (Arc::clone(completion), channel());
         let parker = thread::spawn(move || {
-            let (pool, value) = (None, Box::new(probe));
-            theirs.release_unfenced(Load { pool, value }, &|| false);
+            let (group, value) = (None, Box::new(probe));
+            theirs.release_unfenced(Deferred { group, value }, &|| false);
         });
         assert!(completion.depend(0, Arc::new(Alarm(alarm)).into(), &|| true));
         parker.join().unwrap();
@@ -292,7 +291,7 @@ fn a_dependant_hears_that_the_watcher_failed_to_start() {
         };
         let (alarm, woken) = channel();
         assert!(completion.depend(0, Arc::new(Alarm(alarm)).into(), &|| false));
-        let dropped = park(completion, &fence, Some(PoolId(1)));
+        let dropped = park(completion, &fence, Some(1));
         woken.try_recv().unwrap();
         assert!(!completion.depend(0, Waker::noop().clone(), &|| false));
         fence.pass();

@@ -7,15 +7,15 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 use std::{fmt, mem, ptr};
 
-use super::parking::Watch;
-use super::sealed::{Cargo, Token};
-use super::submission::{InFlight, Kept, Stopped};
+use super::lifecycle::{InFlight, Kept, SubmitError};
+use super::parking::{Parking, TaskWait};
+use super::sealed::{Payload, Token};
 use super::{
     DeviceDestination, DeviceSource, Event, HostDestination, HostSource, Outcome, Stream,
     Submission,
 };
 use crate::error::{Failed, Result};
-use crate::memory::{PoolId, within};
+use crate::memory::within;
 use crate::runtime::Direction;
 
 /// Marks a [`Transfer`] whose buffer the GPU may be writing, and which so shows nothing of it.
@@ -50,9 +50,9 @@ pub struct Transfer<B: Send + 'static, A = Opaque> {
     /// `None` once it has been given back.
     buffer: Option<B>,
     bytes: usize,
-    park: fn(&mut B, Token) -> Option<PoolId>,
+    park: fn(&mut B, &mut Parking),
     kept: Kept,
-    watch: Watch,
+    watch: TaskWait,
     access: PhantomData<fn() -> A>,
 }
 
@@ -65,7 +65,7 @@ impl<B: Send + 'static, A> Transfer<B, A> {
         enqueue: impl FnOnce(&mut Submission<'a>, &mut B) -> Result<()>,
     ) -> Result<Self, Failed<B>>
     where
-        B: Cargo,
+        B: Payload,
     {
         // Declared after `buffer`, so a panic waits for the stream before it drops the buffer.
         let mut submission = Submission::new(stream);
@@ -80,20 +80,14 @@ impl<B: Send + 'static, A> Transfer<B, A> {
         buffer: B,
     ) -> Result<Self, Failed<B>>
     where
-        B: Cargo,
+        B: Payload,
     {
         let device = submission.device();
         match submission.finish(enqueued) {
             Ok(in_flight) => Ok(Self::new(in_flight, buffer)),
-            Err(Stopped {
-                error,
-                settled: true,
-            }) => Err(Failed::returning(error, buffer)),
-            Err(Stopped {
-                error,
-                settled: false,
-            }) => {
-                device.count_leak(buffer.cargo_bytes(Token(())));
+            Err(SubmitError::Settled(error)) => Err(Failed::returning(error, buffer)),
+            Err(SubmitError::Unsettled(error)) => {
+                device.count_leak(buffer.payload_bytes(Token(())));
                 mem::forget(buffer);
                 Err(Failed::leaked(error))
             }
@@ -102,10 +96,10 @@ impl<B: Send + 'static, A> Transfer<B, A> {
 
     fn new(InFlight { event, kept }: InFlight, buffer: B) -> Self
     where
-        B: Cargo,
+        B: Payload,
     {
-        let bytes = buffer.cargo_bytes(Token(()));
-        let (buffer, watch) = (Some(buffer), Watch::default());
+        let bytes = buffer.payload_bytes(Token(()));
+        let (buffer, watch) = (Some(buffer), TaskWait::default());
         Self {
             event,
             buffer,
@@ -198,11 +192,11 @@ impl<B: Send + 'static, A> Future for Transfer<B, A> {
 impl<B: Send + 'static, A> Drop for Transfer<B, A> {
     fn drop(&mut self) {
         if let Some(mut buffer) = self.buffer.take() {
-            let pool = (self.park)(&mut buffer, Token(()));
+            let parking = Parking::of(&mut buffer, self.park);
             // An awaited event has no buffer to keep.
             if size_of::<B>() > 0 || mem::needs_drop::<B>() {
                 // Apart, so that a pool can take its block back without freeing device memory.
-                self.event.park(buffer, self.bytes, pool);
+                self.event.park_as(parking, buffer, self.bytes);
             }
             InFlight {
                 event: self.event.clone(),

@@ -1,27 +1,28 @@
-//! Hands events, wakers and memory in flight to the driver's [`Completion`].
+//! Hands events, wakers and memory in flight to the backend's [`Completion`].
+//!
+//! A pool can take its parked blocks back early. This file is where they are matched to their pool.
 #![forbid(unsafe_code)]
 
-use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Waker;
 
-use super::completion::{Completion, Fence, Load, Waiter};
+use super::completion::{Completion, Deferred, Fence, Waiter};
 use super::event::destroy_spare_events;
-use super::submission::InFlight;
+use super::lifecycle::{InFlight, Parked};
 use super::{Event, Outcome};
-use crate::device::{Device, Driver};
-use crate::memory::PoolId;
+use crate::device::{Backend, Device};
+use crate::memory::{PinnedBuf, PoolId};
 use crate::os::backoff::LONGEST_SLEEP;
 
-fn completion(driver: &Driver) -> Arc<Completion<Event>> {
-    driver.extensions.get()
+fn completion(backend: &Backend) -> Arc<Completion<Event>> {
+    backend.extensions.get()
 }
 
 /// For a caller that is about to hand over memory, which an allocation may then want back.
-fn completion_to_park(driver: &Driver) -> Arc<Completion<Event>> {
-    driver.extensions.set_reclaim(reclaim);
-    completion(driver)
+fn completion_to_park(backend: &Backend) -> Arc<Completion<Event>> {
+    backend.extensions.set_reclaim(reclaim);
+    completion(backend)
 }
 
 impl Fence for Event {
@@ -47,44 +48,57 @@ fn may_spawn(device: &Device) -> bool {
     device.runtime().before_os_call("pthread_create").is_ok()
 }
 
-/// Drops its value if the GPU is known to have let go of it, and otherwise leaks and reports it.
-struct Parked<T> {
-    event: Event,
-    value: Option<T>,
-    bytes: usize,
-}
+/// Collects the pool that a dropped value goes back to, if all of its memory is from one.
+#[derive(Debug)]
+pub struct Parking(Option<Option<PoolId>>);
 
-impl<T> Drop for Parked<T> {
-    fn drop(&mut self) {
-        if let (Outcome::Unknown(error), Some(device)) = (self.event.settle(), self.event.device())
-        {
-            mem::forget(self.value.take());
-            device.report(self.bytes, &error.with_bytes(self.bytes));
-        }
+impl Parking {
+    pub(super) fn of<T>(value: &mut T, park: fn(&mut T, &mut Self)) -> Self {
+        let mut parking = Self(None);
+        park(value, &mut parking);
+        parking
+    }
+
+    pub(super) fn add<T>(&mut self, buffer: &PinnedBuf<T>) {
+        let pool = buffer.pool();
+        self.0 = Some(pool.filter(|_| self.0.is_none_or(|so_far| so_far == pool)));
+    }
+
+    pub(crate) fn add_unpooled(&mut self) {
+        self.0 = Some(None);
+    }
+
+    fn defer(self, value: Box<dyn Send>) -> Deferred {
+        let group = self.0.flatten().map(|pool| pool.0);
+        Deferred { group, value }
     }
 }
 
 impl Event {
     /// Drops `value`, which holds `bytes`, once this event has passed. It never blocks.
-    pub(crate) fn park<T: Send + 'static>(&self, value: T, bytes: usize, pool: Option<PoolId>) {
+    pub(crate) fn park<T: Send + 'static>(&self, value: T, bytes: usize) {
+        self.park_as(Parking(None), value, bytes);
+    }
+
+    pub(super) fn park_as<T: Send + 'static>(&self, parking: Parking, value: T, bytes: usize) {
         let Some(device) = self.device() else { return };
-        if device.has_forked() {
-            device.count_leak(bytes);
-            return mem::forget(value);
+        if let value @ Some(_) = device.leak_if_forked(value, bytes) {
+            let event = self.clone();
+            let parked = Box::new(Parked {
+                event,
+                value,
+                bytes,
+            });
+            completion_to_park(device.backend()).release_at(self, parking.defer(parked));
         }
-        let value = Box::new(Parked {
-            event: self.clone(),
-            value: Some(value),
-            bytes,
-        });
-        completion_to_park(device.driver()).release_at(self, Load { pool, value });
     }
 
     /// Has another thread drop `value`, which no work uses.
     pub(super) fn drop_elsewhere(&self, value: impl Send + 'static) {
-        if let Some(device) = self.device().filter(|device| !device.has_forked()) {
-            completion_to_park(device.driver()).release_soon(self, Box::new(value));
-        }
+        let Some(device) = self.device() else { return };
+        device.unless_forked(|| {
+            completion_to_park(device.backend()).release_soon(self, Box::new(value))
+        });
     }
 }
 
@@ -93,16 +107,16 @@ impl InFlight {
     pub fn detach(self) {
         if !self.kept.is_empty() {
             let bytes = self.kept.bytes;
-            self.event.park(self.kept, bytes, None);
+            self.event.park(self.kept, bytes);
         }
     }
 }
 
 /// A task's wait for one event.
 #[derive(Default)]
-pub(super) struct Watch(Option<Waiter>);
+pub(super) struct TaskWait(Option<Waiter>);
 
-impl Watch {
+impl TaskWait {
     /// Sees to it that `waker` is woken once `event`, which was just pending, no longer is.
     pub fn arm(&mut self, event: &Event, waker: &Waker) {
         if self
@@ -114,7 +128,7 @@ impl Watch {
         }
         let device = event.device();
         self.0 =
-            device.and_then(|device| completion(device.driver()).wake_at(event, waker.clone()));
+            device.and_then(|device| completion(device.backend()).wake_at(event, waker.clone()));
         if self.0.is_none() {
             waker.wake_by_ref();
         }
@@ -122,22 +136,22 @@ impl Watch {
 
     /// Lets go of the task, which may be long gone by the time that the stream passes.
     pub fn disarm(&mut self, event: &Event) {
-        match (self.0.take(), event.device()) {
-            (Some(waiter), Some(device)) if device.has_forked() => mem::forget(waiter),
-            (Some(waiter), Some(device)) => completion(device.driver()).cancel(waiter),
-            _ => {}
+        if let (Some(waiter), Some(device)) = (self.0.take(), event.device())
+            && let Some(waiter) = device.leak_if_forked(waiter, 0)
+        {
+            completion(device.backend()).cancel(waiter);
         }
     }
 }
 
 /// A request's wait for a pool's room, which parked memory may hold.
-pub(crate) struct PoolWatch {
+pub(crate) struct PoolWait {
     device: Device,
     pool: PoolId,
     id: u64,
 }
 
-impl PoolWatch {
+impl PoolWait {
     pub fn new(device: &Device, pool: PoolId) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let (device, id) = (device.clone(), NEXT.fetch_add(1, Ordering::Relaxed));
@@ -148,54 +162,53 @@ impl PoolWatch {
     /// that, it takes back the pool's finished blocks and wakes `waker`, so that the caller polls:
     /// after a pause, if it `may_block`. The pool must not hold its lock.
     pub fn arm(&self, waker: &Waker, may_block: bool) {
-        let completion = completion(self.device.driver());
+        let completion = completion(self.device.backend());
         if !completion.depend(self.id, waker.clone(), &|| may_spawn(&self.device)) {
             if may_block {
                 std::thread::sleep(LONGEST_SLEEP);
             }
-            completion.reclaim(Some(self.pool));
+            completion.reclaim(Some(self.pool.0));
             waker.wake_by_ref();
         }
     }
 }
 
-impl Drop for PoolWatch {
+impl Drop for PoolWait {
     fn drop(&mut self) {
-        if !self.device.has_forked() {
-            completion(self.device.driver()).stop_depending(self.id);
-        }
+        let Self { device, id, .. } = self;
+        device.unless_forked(|| completion(device.backend()).stop_depending(*id));
     }
 }
 
 /// Drops all the parked memory whose stream has passed, and the events kept for reuse.
-pub(crate) fn reclaim(driver: &Arc<Driver>) {
-    if !driver.has_forked() {
-        completion(driver).reclaim(None);
-        driver.opened().iter().for_each(destroy_spare_events);
+pub(crate) fn reclaim(backend: &Arc<Backend>) {
+    if !backend.generation.has_forked() {
+        completion(backend).reclaim(None);
+        backend.opened().iter().for_each(destroy_spare_events);
     }
 }
 
 /// Returns to a pool its parked blocks whose stream has passed. It releases nothing else, so it
 /// does not stall. The pool must not hold its lock.
 pub(crate) fn reclaim_for_pool(device: &Device, pool: PoolId) {
-    if !device.has_forked() {
-        completion(device.driver()).reclaim(Some(pool));
-    }
+    device.unless_forked(|| completion(device.backend()).reclaim(Some(pool.0)));
 }
 
 impl Device {
-    /// Lets go of `cargo`, which no work uses, for a caller that must not stall. Its pool, if it
+    /// Lets go of `payload`, which no work uses, for a caller that must not stall. Its pool, if it
     /// has one, can take it back at once. After a fork and at exit it is leaked.
     #[cfg(feature = "dlpack")]
-    pub(crate) fn release_elsewhere(&self, mut cargo: impl super::sealed::Cargo + Send + 'static) {
-        let token = super::sealed::Token(());
-        if self.has_forked() || crate::os::process::is_exiting() {
-            self.count_leak(cargo.cargo_bytes(token));
-            return mem::forget(cargo);
+    pub(crate) fn release_elsewhere(
+        &self,
+        mut payload: impl super::sealed::Payload + Send + 'static,
+    ) {
+        if self.is_forked_or_exiting() {
+            self.count_leak(payload.payload_bytes(super::sealed::Token(())));
+            return std::mem::forget(payload);
         }
-        let (pool, value) = (cargo.park(token), Box::new(cargo));
-        completion_to_park(self.driver())
-            .release_unfenced(Load { pool, value }, &|| may_spawn(self));
+        let deferred =
+            Parking::of(&mut payload, |payload, to| payload.park(to)).defer(Box::new(payload));
+        completion_to_park(self.backend()).release_unfenced(deferred, &|| may_spawn(self));
     }
 
     /// Releases now, on this thread, the memory of dropped transfers whose stream has passed.
@@ -203,6 +216,6 @@ impl Device {
     /// A background thread does the same within about a millisecond, so this is for code that
     /// must know it is done. It does not wait for transfers that are still in flight.
     pub fn reclaim(&self) {
-        reclaim(self.driver());
+        reclaim(self.backend());
     }
 }

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Mutex;
 use std::{fmt, ptr};
 
-use super::submission::{InFlight, Stopped};
+use super::lifecycle::{InFlight, SubmitError};
 use super::{DeviceDestination, DeviceSource, Stream, Submission};
 use crate::error::Result;
 use crate::runtime::Direction;
@@ -127,7 +127,7 @@ impl<'scope> Scope<'scope, '_> {
     ) -> Result<()> {
         let mut submission = Submission::new(self.stream);
         let enqueued = enqueue(&mut submission);
-        let work = submission.finish(enqueued).map_err(Stopped::or_abort)?;
+        let work = submission.finish(enqueued).map_err(SubmitError::or_abort)?;
         unpoisoned(self.work.lock()).follow(work);
         Ok(())
     }

@@ -1,11 +1,11 @@
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
-use std::{fmt, mem, ptr};
+use std::{fmt, ptr};
 
-use super::{Event, Outcome, Stopped};
+use super::{Event, Outcome, SubmitError};
 use crate::device::{Cuda, Device};
-use crate::error::{CudaError, Error, ErrorKind, Failed, Result, insist};
+use crate::error::{CudaError, Error, ErrorKind, Failed, Result, with_retries};
 use crate::runtime::{EventOptions, RawStream};
 use crate::sync::unpoisoned;
 
@@ -33,11 +33,11 @@ pub enum WaitMode {
 /// ```
 #[derive(Clone)]
 pub struct Stream {
-    queue: Arc<Queue>,
+    queue: Arc<StreamHandle>,
     mode: WaitMode,
 }
 
-struct Queue {
+struct StreamHandle {
     device: Device,
     raw: RawStream,
     id: u64,
@@ -53,9 +53,7 @@ impl Stream {
     /// # Errors
     /// If CUDA cannot create it.
     pub fn new(device: &Device) -> Result<Self> {
-        let raw = device
-            .enter()?
-            .call("cudaStreamCreateWithFlags", |rt| rt.stream_create())?;
+        let raw = device.call("cudaStreamCreateWithFlags", |rt| rt.stream_create())?;
         Ok(Self::assemble(device, raw, None))
     }
 
@@ -91,7 +89,7 @@ impl Stream {
 
     fn assemble(device: &Device, raw: RawStream, owner: Option<Box<dyn Send>>) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let queue = Queue {
+        let queue = StreamHandle {
             device: device.clone(),
             raw,
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
@@ -200,15 +198,13 @@ impl Stream {
             Outcome::Unknown(_) => self.drain(),
             settled => settled,
         };
-        let settled = outcome.is_settled();
-        outcome
-            .into_result()
-            .map_err(|error| Stopped { error, settled }.or_abort())
+        let result = outcome.clone().into_result();
+        result.map_err(|error| SubmitError::after(&outcome, error).or_abort())
     }
 
     /// Waits out all the work, for when there is no event to go by.
     pub(crate) fn drain(&self) -> Outcome {
-        Outcome::of(insist(|| self.synchronize_in(&self.enter()?)))
+        Outcome::of(with_retries(|| self.synchronize_in(&self.enter()?)))
     }
 }
 
@@ -255,11 +251,13 @@ unsafe fn check_foreign(device: &Device, raw: RawStream) -> Result<()> {
     Ok(())
 }
 
-impl Drop for Queue {
+impl Drop for StreamHandle {
     fn drop(&mut self) {
-        if self.device.has_forked() {
-            mem::forget(self.owner.take());
-        } else if self.owner.is_none() {
+        let Some(owner) = self.device.leak_if_forked(self.owner.take(), 0) else {
+            return;
+        };
+        self.owner = owner;
+        if self.owner.is_none() {
             let destroyed = self.device.enter().and_then(|cuda| {
                 // SAFETY: `Stream::new` created it, and this was its last handle.
                 cuda.call("cudaStreamDestroy", |rt| unsafe {

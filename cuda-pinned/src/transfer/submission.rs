@@ -3,110 +3,19 @@
 use std::mem;
 use std::sync::Arc;
 
+use super::lifecycle::{InFlight, Kept, Outcome, SubmitError};
 use super::sealed::{Bind, Token};
-use super::{Event, Outcome, Stream, WaitMode};
+use super::{Event, Stream, WaitMode};
 use crate::device::{Cuda, Device, Lease, Region};
-use crate::error::{Error, ErrorKind, Result, insist};
+use crate::error::{Error, ErrorKind, Result, with_retries};
 use crate::memory::{DeviceView, Pinned};
-use crate::os;
+
 use crate::runtime::{Direction, RawStream, Runtime, Status};
-
-/// What work in flight keeps alive besides its host buffer.
-#[derive(Default)]
-pub(crate) struct Kept {
-    leases: Vec<Lease>,
-    owners: Vec<Arc<dyn Send + Sync>>,
-    /// What a leak of the owners would lose.
-    pub bytes: usize,
-}
-
-impl Kept {
-    pub fn add(&mut self, owner: Arc<dyn Send + Sync>, bytes: usize) {
-        if !self
-            .owners
-            .last()
-            .is_some_and(|last| Arc::ptr_eq(last, &owner))
-        {
-            self.owners.push(owner);
-            self.bytes = self.bytes.saturating_add(bytes);
-        }
-    }
-
-    pub fn append(&mut self, other: Kept) {
-        if !other.leases.is_empty() && self.leases.len() == self.leases.capacity() {
-            // Each holds an event. Room for as many again keeps this at a constant cost for each.
-            self.leases.retain(|lease| !lease.has_finished());
-            self.leases.reserve(self.leases.len());
-        }
-        self.leases.extend(other.leases);
-        other
-            .owners
-            .into_iter()
-            .for_each(|owner| self.add(owner, 0));
-        self.bytes = self.bytes.saturating_add(other.bytes);
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.owners.is_empty() && self.leases.is_empty()
-    }
-
-    /// Whether dropping this would release something, as far as can be told without a lock.
-    pub fn holds_a_last_owner(&self) -> bool {
-        self.owners
-            .iter()
-            .any(|owner| Arc::strong_count(owner) == 1)
-    }
-}
 
 /// Device memory that another library lends for the call, and itself keeps alive afterwards.
 pub(crate) trait Guard {
     /// Tells that library of the work, which ends at `done`. If this fails the work is waited for.
     fn finish(self: Box<Self>, done: &Event) -> Result<()>;
-}
-
-/// Work on its way: whoever has this keeps the host memory until `event`.
-pub(crate) struct InFlight {
-    pub event: Event,
-    pub kept: Kept,
-}
-
-impl Default for InFlight {
-    fn default() -> Self {
-        Self {
-            event: Event::NONE,
-            kept: Kept::default(),
-        }
-    }
-}
-
-impl InFlight {
-    /// Takes on more work of the same stream, in whatever order it comes.
-    pub fn follow(&mut self, more: InFlight) {
-        self.kept.append(more.kept);
-        if more.event.place().1 > self.event.place().1 {
-            self.event = more.event;
-        }
-    }
-}
-
-/// A submission that failed.
-pub(crate) struct Stopped {
-    pub error: Error,
-    /// Whether nothing is in flight. If not, the host memory must never be used again.
-    pub settled: bool,
-}
-
-impl Stopped {
-    /// For host memory that is borrowed, and so cannot be leaked.
-    pub fn or_abort(self) -> Error {
-        if !self.settled {
-            os::process::abort(
-                "work on borrowed memory cannot be shown to have ended",
-                &self.error,
-            );
-        }
-        self.error
-    }
 }
 
 /// Work that is being enqueued on one stream. It makes no CUDA call until there is work.
@@ -196,7 +105,7 @@ impl<'a> Submission<'a> {
     ) -> Result<Option<Arc<Region>>> {
         let device = self.device();
         device.refuse_if_forked()?;
-        let find = || device.driver().registry.find(address);
+        let find = || device.backend().registry.find(address);
         let region = find();
         // A destination is borrowed exclusively, and an unshared pin with its memory.
         if direction == Direction::Up && region.as_ref().is_none_or(|region| region.shared) {
@@ -295,20 +204,15 @@ impl<'a> Submission<'a> {
     /// An event behind the work so far.
     pub(crate) fn record(&mut self) -> Result<Event> {
         let stream = self.stream;
-        insist(|| stream.mark(self.cuda()?, false))
+        with_retries(|| stream.mark(self.cuda()?, false))
     }
 
     /// Ends the submission. `enqueued` says whether all of it went onto the stream; if not, what
     /// did is waited for.
-    pub(crate) fn finish(mut self, enqueued: Result<()>) -> Result<InFlight, Stopped> {
+    pub(crate) fn finish(mut self, enqueued: Result<()>) -> Result<InFlight, SubmitError> {
         if !self.started {
-            return match enqueued {
-                Ok(()) => Ok(InFlight::default()),
-                Err(error) => Err(Stopped {
-                    error,
-                    settled: true,
-                }),
-            };
+            enqueued.map_err(SubmitError::Settled)?;
+            return Ok(InFlight::default());
         }
         let event = match self.record() {
             Ok(event) => event,
@@ -320,14 +224,11 @@ impl<'a> Submission<'a> {
             .into_iter()
             .map(|guard| guard.finish(&event));
         if let Err(error) = told.fold(enqueued, Result::and) {
-            let stopped = self.stop(error, Some(&event));
+            let failure = self.stop(error, Some(&event));
             return Err(if borrows {
-                Stopped {
-                    error: stopped.or_abort(),
-                    settled: true,
-                }
+                SubmitError::Settled(failure.or_abort())
             } else {
-                stopped
+                failure
             });
         }
         if let Some(lease) = self.lease.take() {
@@ -347,12 +248,9 @@ impl<'a> Submission<'a> {
     }
 
     /// Ends the submission, and waits for it.
-    pub(crate) fn complete(mut self, enqueued: Result<()>) -> Result<(), Stopped> {
+    pub(crate) fn complete(mut self, enqueued: Result<()>) -> Result<(), SubmitError> {
         if !self.started {
-            return enqueued.map_err(|error| Stopped {
-                error,
-                settled: true,
-            });
+            return enqueued.map_err(SubmitError::Settled);
         }
         let stream = self.stream;
         // One call where an event takes two, which shows in copies of a few bytes.
@@ -370,7 +268,7 @@ impl<'a> Submission<'a> {
     }
 
     /// Waits for whatever is in flight. If its end cannot be shown, leaks what is kept.
-    fn stop(&mut self, error: Error, event: Option<&Event>) -> Stopped {
+    fn stop(&mut self, error: Error, event: Option<&Event>) -> SubmitError {
         self.started = false;
         let mut outcome = match event {
             Some(event) => event.settle(),
@@ -381,35 +279,26 @@ impl<'a> Submission<'a> {
         if !outcome.is_settled() {
             outcome = self.stream.drain();
         }
-        let stopped = Stopped {
-            error,
-            settled: outcome.is_settled(),
-        };
+        let failure = SubmitError::after(&outcome, error);
         if !self.guards.is_empty() {
-            return Stopped {
-                error: stopped.or_abort(),
-                settled: true,
-            };
+            return SubmitError::Settled(failure.or_abort());
         }
-        if !stopped.settled {
+        if let SubmitError::Unsettled(error) = &failure {
             self.device().count_leak(self.kept.bytes);
             if let Some(lease) = &self.lease {
-                lease.enqueued(Arc::new(stopped.error.clone()));
+                lease.enqueued(Arc::new(error.clone()));
             }
             mem::forget((self.lease.take(), mem::take(&mut self.kept)));
         }
-        stopped
+        failure
     }
 }
 
 impl Drop for Submission<'_> {
     fn drop(&mut self) {
         if self.started {
-            self.stop(
-                Error::new(ErrorKind::Cancelled, "a panic ended the work"),
-                None,
-            )
-            .or_abort();
+            let error = Error::new(ErrorKind::Cancelled, "a panic ended the work");
+            self.stop(error, None).or_abort();
         }
         // Before the fields go: what is kept may run a user's destructor.
         self.step_out();

@@ -27,7 +27,7 @@ pub(super) fn refuse_if_captured(
     cuda: &Cuda<'_>,
     wait: impl FnOnce(RawStream) -> Result<()>,
 ) -> Result<()> {
-    let spares = cuda.device().driver().extensions.get::<Spares>();
+    let spares = cuda.device().backend().extensions.get::<Spares>();
     let mut spare = spares.take(cuda)?;
     let waited = wait(spare.stream);
     let joined = spare.is_capturing(cuda);

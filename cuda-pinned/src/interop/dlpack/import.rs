@@ -195,7 +195,7 @@ fn is_pinned<T>(device: &Device, tensor: &Description<T>, writes: bool) -> Resul
         return Ok(true);
     }
     let cuda = device.enter()?;
-    let region = device.driver().registry.find(address);
+    let region = device.backend().registry.find(address);
     let pin = cuda.pin_at(address, region.as_deref())?;
     match pin.filter(|pin| pin.holds(address, bytes)) {
         Some(pin) if writes && pin.read_only => {

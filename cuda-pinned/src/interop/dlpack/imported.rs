@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::{Element, Tensor};
 use crate::error::{Failed, Result};
 use crate::memory::{Access, Exclusive, Registered, Shared, StableMemory};
-use crate::transfer::sealed::{Cargo, Host, HostMut, Token};
+use crate::transfer::sealed::{Host, HostMut, Payload, Token};
 use crate::transfer::{HostDestination, HostSource, Lend, Loan, Submission};
 
 /// A tensor, as the owner of its elements.
@@ -118,15 +118,15 @@ impl<T: Element, A: Access> fmt::Debug for Imported<T, A> {
     }
 }
 
-impl<T: Element, A: Access> Cargo for Imported<T, A> {
-    fn cargo_bytes(&self, token: Token) -> usize {
-        self.memory.cargo_bytes(token)
+impl<T: Element, A: Access> Payload for Imported<T, A> {
+    fn payload_bytes(&self, token: Token) -> usize {
+        self.memory.payload_bytes(token)
     }
 }
 
-impl<T: Element, A: Access> Cargo for Arc<Imported<T, A>> {
-    fn cargo_bytes(&self, token: Token) -> usize {
-        self.memory.cargo_bytes(token)
+impl<T: Element, A: Access> Payload for Arc<Imported<T, A>> {
+    fn payload_bytes(&self, token: Token) -> usize {
+        self.memory.payload_bytes(token)
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::micros;
 use super::placement::{Cpus, MemoryPolicy};
-use super::queue::Queue;
+use super::queue::TaskQueue;
 use crate::runtime::Runtime;
 use crate::sync::unpoisoned;
 
@@ -45,7 +45,7 @@ struct Worker {
 
 /// It serves one job at a time, so a job that blocks its workers blocks nobody else's.
 pub(super) struct Crew {
-    pub queue: Queue,
+    pub queue: TaskQueue,
     pub placement: (Cpus, MemoryPolicy),
     workers: Box<[Worker]>,
     /// How long a worker sleeps before it ends.
@@ -63,7 +63,7 @@ pub(super) struct Crew {
 impl Crew {
     pub fn new(placement: (Cpus, MemoryPolicy), size: usize, linger: Duration) -> Self {
         Self {
-            queue: Queue::new(),
+            queue: TaskQueue::new(),
             placement,
             workers: (0..size).map(|_| Worker::default()).collect(),
             linger,

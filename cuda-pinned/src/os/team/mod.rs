@@ -1,7 +1,7 @@
 //! Worker threads.
 //!
 //! The thread that owns a job, its leader, borrows a [`Crew`] for it and posts tasks to that
-//! crew's [`Queue`](queue::Queue). It can run every task itself, so the job ends even if no worker
+//! crew's [`TaskQueue`](queue::TaskQueue). It can run every task itself, so the job ends even if no worker
 //! ever comes. Crews are kept between jobs, and their workers sleep.
 
 mod crew;
@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 use crew::Crew;
 pub(crate) use placement::Cpus;
 use placement::MemoryPolicy;
-use queue::{Batch, CAPACITY};
+use queue::{CAPACITY, TaskGroup};
 
 use super::backoff::Backoff;
 use super::process::Generation;
@@ -107,7 +107,7 @@ pub(crate) struct Help {
 
 /// The place of a batch among those of its job.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct BatchId(usize);
+pub(crate) struct TaskGroupId(usize);
 
 /// A job's tasks, as its leader sees them. They may borrow for `'env`.
 pub(crate) struct Team<'env> {
@@ -116,7 +116,7 @@ pub(crate) struct Team<'env> {
     /// `None` if the leader is alone, and runs each task as it posts it.
     crew: Option<Arc<Crew>>,
     /// Shared only so that they stay where they are while workers point at them.
-    open: VecDeque<Arc<Batch<'env>>>,
+    open: VecDeque<Arc<TaskGroup<'env>>>,
     retired: usize,
     /// When to work out the job's share of the CPUs again.
     next_share: u64,
@@ -188,17 +188,17 @@ impl<'env> Team<'env> {
     ///
     /// # Panics
     /// Here or in a later call, if a task does.
-    pub fn post(&mut self, count: usize, work: impl Fn(usize) + Send + Sync + 'env) -> BatchId {
+    pub fn post(&mut self, count: usize, work: impl Fn(usize) + Send + Sync + 'env) -> TaskGroupId {
         assert!(count <= MOST_TASKS);
         let Some(first) = self.crew.as_ref().map(|crew| crew.queue.posted()) else {
             (0..count).for_each(work);
-            return BatchId::default();
+            return TaskGroupId::default();
         };
         while (self.open.front()).is_some_and(|oldest| first + count - oldest.first > CAPACITY) {
-            self.finish(BatchId(self.retired + 1));
+            self.finish(TaskGroupId(self.retired + 1));
         }
         self.claim_share();
-        let batch = Arc::new(Batch::new(first, count, work));
+        let batch = Arc::new(TaskGroup::new(first, count, work));
         self.open.push_back(Arc::clone(&batch));
         if let Some(crew) = &self.crew {
             // SAFETY: only this team has the crew, and the loop above has made room. The batch
@@ -206,11 +206,11 @@ impl<'env> Team<'env> {
             unsafe { crew.queue.post(&batch) };
         }
         self.wake();
-        BatchId(self.retired + self.open.len())
+        TaskGroupId(self.retired + self.open.len())
     }
 
     /// Whether that batch and all before it are done.
-    pub fn is_done(&mut self, id: BatchId) -> bool {
+    pub fn is_done(&mut self, id: TaskGroupId) -> bool {
         while self.retired < id.0 && self.open[0].is_done() {
             self.retired += 1;
             if let Some(panic) = self.open.pop_front().and_then(|batch| batch.take_panic()) {
@@ -221,7 +221,7 @@ impl<'env> Team<'env> {
     }
 
     /// Runs tasks, and then waits, until that batch and all before it are done.
-    fn finish(&mut self, id: BatchId) {
+    fn finish(&mut self, id: TaskGroupId) {
         let mut backoff = Backoff::new();
         while !self.is_done(id) {
             if !(self.crew.as_ref()).is_some_and(|crew| crew.queue.run_one(|| true)) {
@@ -285,7 +285,7 @@ pub(crate) fn for_each(
     };
     let work = &work;
     with_team(runtime, help, |team| {
-        let mut last = BatchId::default();
+        let mut last = TaskGroupId::default();
         for first in (0..count).step_by(MOST_TASKS) {
             last = team.post(MOST_TASKS.min(count - first), move |n| work(first + n));
         }

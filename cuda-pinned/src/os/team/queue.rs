@@ -17,7 +17,7 @@ pub(super) const CAPACITY: usize = 1024;
 pub(super) type Panic = Box<dyn Any + Send>;
 
 /// Tasks that differ only in their number.
-pub(super) struct Batch<'a> {
+pub(super) struct TaskGroup<'a> {
     /// The queue's number for task 0.
     pub first: usize,
     left: AtomicUsize,
@@ -25,7 +25,7 @@ pub(super) struct Batch<'a> {
     panic: Mutex<Option<Panic>>,
 }
 
-impl<'a> Batch<'a> {
+impl<'a> TaskGroup<'a> {
     pub fn new(first: usize, count: usize, work: impl Fn(usize) + Send + Sync + 'a) -> Self {
         Self {
             first,
@@ -63,13 +63,13 @@ impl<'a> Batch<'a> {
 struct Counter(AtomicUsize);
 
 /// The counters run on from job to job, so a late worker cannot mistake one job for another.
-pub(super) struct Queue {
+pub(super) struct TaskQueue {
     posted: Counter,
     taken: Counter,
-    batches: Box<[AtomicPtr<Batch<'static>>]>,
+    batches: Box<[AtomicPtr<TaskGroup<'static>>]>,
 }
 
-impl Queue {
+impl TaskQueue {
     pub fn new() -> Self {
         Self {
             posted: Counter::default(),
@@ -90,7 +90,7 @@ impl Queue {
     /// One thread posts. `batch` is new, its `first` is [`posted`](Self::posted), and it stays
     /// where it is, with all that it borrows, until it is done. No more than [`CAPACITY`] tasks
     /// then lie between the oldest unfinished one and the newest.
-    pub unsafe fn post(&self, batch: &Batch<'_>) {
+    pub unsafe fn post(&self, batch: &TaskGroup<'_>) {
         let end = batch.first + batch.left.load(Ordering::Relaxed);
         for number in batch.first..end {
             let erased = ptr::from_ref(batch).cast_mut().cast();
@@ -110,7 +110,7 @@ impl Queue {
         while self.take(|| true, |_, _| {}) {}
     }
 
-    fn take(&self, may_take: impl Fn() -> bool, run: impl FnOnce(&Batch<'_>, usize)) -> bool {
+    fn take(&self, may_take: impl Fn() -> bool, run: impl FnOnce(&TaskGroup<'_>, usize)) -> bool {
         let claim = |taken| (taken < self.posted() && may_take()).then_some(taken + 1);
         let taken = &self.taken.0;
         let Ok(number) = taken.fetch_update(Ordering::Relaxed, Ordering::Relaxed, claim) else {

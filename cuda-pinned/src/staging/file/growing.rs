@@ -42,7 +42,7 @@ pub struct Growing<'a> {
 impl<'a> Growing<'a> {
     /// `None` unless every piece is for a regular file, and starts at or just beyond the end that
     /// the file has by then. Pieces are given by file, offset and length.
-    pub fn plan(
+    pub fn schedule(
         pieces: impl Iterator<Item = Option<(&'a File, u64, usize)>>,
         done: &'a Cell<u64>,
     ) -> Option<Self> {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use std::{fmt, ptr, slice};
 
 use bytemuck::Pod;
-use slots::{Lease, Slots};
+use slots::{Slots, TakenSlot};
 
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Failed, Result};
@@ -101,9 +101,9 @@ impl<T: Pod> Ring<T> {
     pub fn acquire_timeout(&self, timeout: Duration) -> Result<Slot<T>> {
         let mut backoff = Backoff::new();
         loop {
-            if let Some(lease) = self.slots.take()? {
+            if let Some(taken) = self.slots.take()? {
                 return Ok(Slot {
-                    lease,
+                    taken,
                     len: self.slot_len,
                     element: PhantomData,
                 });
@@ -140,7 +140,7 @@ impl<T> fmt::Debug for Ring<T> {
 
 /// One slot of a [`Ring`]. It derefs to a slice, and goes back to the ring if it is dropped.
 pub struct Slot<T> {
-    lease: Lease,
+    taken: TakenSlot,
     len: usize,
     element: PhantomData<T>,
 }
@@ -171,21 +171,21 @@ impl<T: Pod> Slot<T> {
             }
         };
         let Self {
-            lease,
+            taken,
             len,
             element,
         } = self;
-        match lease.submitted(submission.finish(enqueued)) {
-            Ok((lease, in_flight)) => {
+        match taken.submitted(submission.finish(enqueued)) {
+            Ok((taken, in_flight)) => {
                 let event = in_flight.event.clone();
-                lease.free_after(event.clone());
+                taken.free_after(event.clone());
                 in_flight.detach();
                 Ok(event)
             }
-            Err((Some(lease), error)) => Err(Failed::returning(
+            Err((Some(taken), error)) => Err(Failed::returning(
                 error,
                 Self {
-                    lease,
+                    taken,
                     len,
                     element,
                 },
@@ -202,14 +202,14 @@ impl<T: Pod> Deref for Slot<T> {
         // SAFETY: the lease has room for `len` aligned elements, and this ring has held nothing
         // but zeroes and `T`s.
         unsafe {
-            slice::from_raw_parts(ptr::with_exposed_provenance(self.lease.address()), self.len)
+            slice::from_raw_parts(ptr::with_exposed_provenance(self.taken.address()), self.len)
         }
     }
 }
 
 impl<T: Pod> DerefMut for Slot<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        let elements = ptr::with_exposed_provenance_mut(self.lease.address());
+        let elements = ptr::with_exposed_provenance_mut(self.taken.address());
         // SAFETY: as in `deref`, and a leased slot is in no one else's hands and not in flight.
         unsafe { slice::from_raw_parts_mut(elements, self.len) }
     }

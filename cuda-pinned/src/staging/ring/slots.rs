@@ -1,4 +1,4 @@
-//! Equal slots of one pinned allocation, each free, leased, or in flight.
+//! Equal slots of one pinned allocation, each free, taken, or in flight.
 #![forbid(unsafe_code)]
 
 use std::alloc::Layout;
@@ -10,7 +10,7 @@ use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{AllocOptions, Allocation};
 use crate::sync::unpoisoned;
-use crate::transfer::{Event, Outcome, Stopped};
+use crate::transfer::{Event, Outcome, SubmitError};
 
 pub(super) struct Slots {
     device: Device,
@@ -64,7 +64,7 @@ impl Slots {
     }
 
     /// A slot, if one is free. It fails once every slot is lost.
-    pub fn take(self: &Arc<Self>) -> Result<Option<Lease>> {
+    pub fn take(self: &Arc<Self>) -> Result<Option<TakenSlot>> {
         self.device.refuse_if_forked()?;
         let mut state = unpoisoned(self.state.lock());
         // Only the oldest slot of each stream is asked about, since the others end after it.
@@ -87,7 +87,7 @@ impl Slots {
         if let Some(error) = state.why_lost.as_ref().filter(|_| state.lost == self.count) {
             return Err(error.clone());
         }
-        Ok(state.free.pop().map(|index| Lease {
+        Ok(state.free.pop().map(|index| TakenSlot {
             slots: Arc::clone(self),
             index,
             spent: false,
@@ -104,11 +104,13 @@ impl State {
 
 impl Drop for Slots {
     fn drop(&mut self) {
-        if self.device.has_forked() {
+        let Some(state) = self
+            .device
+            .unless_forked(|| unpoisoned(self.state.get_mut()))
+        else {
             return;
-        }
+        };
         let bytes = self.memory.bytes();
-        let state = unpoisoned(self.state.get_mut());
         let mut pending = Vec::new();
         for event in mem::take(&mut state.in_flight).into_values() {
             match event.poll() {
@@ -122,19 +124,19 @@ impl Drop for Slots {
             return self.device.report(bytes, error);
         }
         for event in pending {
-            event.park(Arc::clone(&self.memory), bytes, None);
+            event.park(Arc::clone(&self.memory), bytes);
         }
     }
 }
 
 /// The sole right to a slot. Dropping it frees the slot, so no work may be using it.
-pub(super) struct Lease {
+pub(super) struct TakenSlot {
     slots: Arc<Slots>,
     index: usize,
     spent: bool,
 }
 
-impl Lease {
+impl TakenSlot {
     pub fn address(&self) -> usize {
         self.slots.memory.address() + self.index * self.slots.stride
     }
@@ -142,9 +144,8 @@ impl Lease {
     /// Gives the slot back for use once `event` has passed.
     pub fn free_after(mut self, event: Event) {
         self.spent = true;
-        if !self.slots.device.has_forked() {
+        if let Some(mut state) = self.slots.device.lock_unless_forked(&self.slots.state) {
             let (stream, number) = event.place();
-            let mut state = unpoisoned(self.slots.state.lock());
             state.in_flight.insert((stream, number, self.index), event);
         }
     }
@@ -153,18 +154,12 @@ impl Lease {
     /// unless work may still be using it.
     pub fn submitted<R>(
         mut self,
-        end: Result<R, Stopped>,
+        end: Result<R, SubmitError>,
     ) -> Result<(Self, R), (Option<Self>, Error)> {
         match end {
             Ok(result) => Ok((self, result)),
-            Err(Stopped {
-                error,
-                settled: true,
-            }) => Err((Some(self), error)),
-            Err(Stopped {
-                error,
-                settled: false,
-            }) => {
+            Err(SubmitError::Settled(error)) => Err((Some(self), error)),
+            Err(SubmitError::Unsettled(error)) => {
                 self.spent = true;
                 unpoisoned(self.slots.state.lock()).lose(&error);
                 Err((None, error))
@@ -173,10 +168,13 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for TakenSlot {
     fn drop(&mut self) {
-        if !self.spent && !self.slots.device.has_forked() {
-            unpoisoned(self.slots.state.lock()).free.push(self.index);
+        let Slots { device, state, .. } = &*self.slots;
+        if !self.spent
+            && let Some(mut state) = device.lock_unless_forked(state)
+        {
+            state.free.push(self.index);
         }
     }
 }

@@ -1,25 +1,24 @@
 //! What a pool's handles, blocks and waiters share, and the one lock over it.
 //!
 //! A thread cache's lock is taken alone or inside this one. Whoever makes room unlocks through
-//! [`Shared::settle`], which passes that room on to the queue.
+//! [`PoolCore::settle`], which passes that room on to the queue.
 #![forbid(unsafe_code)]
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::task::Waker;
 
-use super::arena::{Arena, Need, Span};
-use super::cache::Cache;
-use super::queue::Queue;
+use super::arena::{Need, Span};
+use super::fork;
 use super::sizing::Sizing;
-use super::{PoolStats, fork};
+use super::state::{Locked, State, StateLock};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{AllocOptions, Allocation, PoolId};
-use crate::sync::{AtomicBool, Condvar, Mutex, MutexGuard, contain, lock, unpoisoned};
+use crate::memory::{AllocOptions, PoolId};
+use crate::sync::{AtomicBool, Condvar, Mutex, contain, lock, unpoisoned};
 use crate::transfer::reclaim_for_pool;
 
-pub(super) struct Shared {
+pub(super) struct PoolCore {
     pub this: Weak<Self>,
     pub device: Device,
     pub options: AllocOptions,
@@ -29,96 +28,32 @@ pub(super) struct Shared {
     /// Thread caches neither give nor take. It is written under the pool's lock and read under a
     /// cache's, so whoever sets it and then empties a cache knows that the cache stays empty.
     bypass: AtomicBool,
-    state: Arc<SharedState>,
+    state: Arc<StateLock>,
     pub resized: Condvar,
 }
 
-/// Keeps what is often written off the cache lines that every warm call reads.
-#[repr(align(128))]
-pub(super) struct SharedState(pub Mutex<State>);
-
-impl Drop for Shared {
+impl Drop for PoolCore {
     fn drop(&mut self) {
         fork::withdraw(&self.state);
     }
 }
 
-pub(super) struct State {
-    pub arena: Arena<Allocation>,
-    pub caches: Vec<Arc<Cache>>,
-    pub queue: Queue,
-    /// Includes slabs that have left the arena and are not yet released.
-    pub pinned: u64,
-    pub parked: u64,
-    /// One thread at a time pins or releases, outside the lock. Threads that miss together would
-    /// otherwise pin a slab each.
-    pub resizing: bool,
-    /// The queue has met the limit, so until it is empty nobody else is served. A queue that only
-    /// waits for a slab to be pinned turns nobody away.
-    starved: bool,
-    /// The last handle is gone.
-    closed: bool,
-    /// The peaks and the counters. The other fields are worked out when asked for.
-    pub tally: PoolStats,
-}
-
-pub(super) type Locked<'a> = MutexGuard<'a, State>;
-
 /// What can be done for a block that no free range holds.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Prospect {
+pub(super) enum NextStep {
     Grow,
     AwaitResize,
     Full,
 }
 
-impl State {
-    /// The only way out of the arena for a block. A small one goes into a slab of large ones only
-    /// `anywhere`, which is for when no slab can be pinned for it.
-    fn take(&mut self, need: Need, anywhere: bool) -> Option<Span> {
-        let span = if anywhere {
-            self.arena.take_anywhere(need)?
-        } else {
-            self.arena.take(need)?
-        };
-        self.unmark(span);
-        let peak = &mut self.tally.peak_used_bytes;
-        *peak = (self.arena.taken_bytes() as usize).max(*peak);
-        Some(span)
-    }
-
-    fn hit(&mut self, need: Need, anywhere: bool) -> Option<Span> {
-        self.take(need, anywhere).inspect(|_| self.tally.hits += 1)
-    }
-
-    /// The block that the pool has tried to grow for. A failure to grow counts only without one.
-    pub fn take_after(&mut self, grown: Result<()>, need: Need) -> Result<Option<Span>> {
-        match self.take(need, true) {
-            None => grown.map(|()| None),
-            span => Ok(span),
-        }
-    }
-}
-
-impl Shared {
+impl PoolCore {
     pub fn new(
         device: Device,
         options: AllocOptions,
         sizing: Sizing,
         cache_bytes: u64,
     ) -> Arc<Self> {
-        let state = State {
-            arena: Arena::new(),
-            caches: Vec::new(),
-            queue: Queue::default(),
-            pinned: 0,
-            parked: 0,
-            resizing: false,
-            starved: false,
-            closed: false,
-            tally: PoolStats::default(),
-        };
-        let state = Arc::new(SharedState(Mutex::new(state)));
+        let state = Arc::new(StateLock(Mutex::new(State::default())));
         fork::enroll(&state);
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
@@ -139,6 +74,10 @@ impl Shared {
     /// The caller has seen that the process has not forked.
     pub fn lock(&self) -> Locked<'_> {
         lock(&self.state.0)
+    }
+
+    pub fn lock_unless_forked(&self) -> Option<Locked<'_>> {
+        self.device.unless_forked(|| self.lock())
     }
 
     #[inline]
@@ -172,13 +111,13 @@ impl Shared {
         self.sizing.least_slab(need).saturating_sub(room)
     }
 
-    pub fn prospect(&self, state: &State, need: Need) -> Prospect {
+    pub fn next_step(&self, state: &State, need: Need) -> NextStep {
         if state.resizing {
-            Prospect::AwaitResize
+            NextStep::AwaitResize
         } else if self.shortfall(state, need) <= state.arena.idle_bytes() {
-            Prospect::Grow
+            NextStep::Grow
         } else {
-            Prospect::Full
+            NextStep::Full
         }
     }
 
@@ -204,15 +143,15 @@ impl Shared {
                 (state, reclaimed) = (self.lock(), true);
                 continue;
             }
-            match self.prospect(&state, need) {
-                Prospect::Grow if may_pin => {
+            match self.next_step(&state, need) {
+                NextStep::Grow if may_pin => {
                     state.resizing = true;
                     let (mut state, grown) = self.grow(state, need);
                     let span = state.take_after(grown, need);
                     self.settle(state);
                     return span;
                 }
-                Prospect::AwaitResize if may_pin => state = unpoisoned(self.resized.wait(state)),
+                NextStep::AwaitResize if may_pin => state = unpoisoned(self.resized.wait(state)),
                 _ => break,
             }
         }
@@ -233,7 +172,7 @@ impl Shared {
             }
             // Also when idle slabs can make way: latecomers would put them to use first.
             state.starved |= at_limit;
-            if self.prospect(&state, need) == Prospect::Grow {
+            if self.next_step(&state, need) == NextStep::Grow {
                 // A task may not be polled again until a request behind it has been served.
                 if state.queue.is_sleeping_task(ticket) && self.grow_elsewhere(ticket, need) {
                     state.resizing = true;
@@ -256,7 +195,9 @@ impl Shared {
 
     /// From now on each slab is released as soon as it is idle.
     pub fn close(&self) {
-        let mut state = self.lock();
+        let Some(mut state) = self.lock_unless_forked() else {
+            return;
+        };
         state.closed = true;
         self.drain_caches(&mut state);
         state.caches.clear();

@@ -14,9 +14,9 @@ use crate::runtime::cudart::Cudart;
 use crate::runtime::{Runtime, Status};
 use crate::sync::unpoisoned;
 
-pub(crate) struct Driver {
+pub(crate) struct Backend {
     runtime: Arc<dyn Runtime>,
-    generation: Generation,
+    pub generation: Generation,
     devices: Mutex<BTreeMap<usize, Arc<State>>>,
     pub registry: Registry,
     pub leases: Leases,
@@ -24,15 +24,7 @@ pub(crate) struct Driver {
     pub extensions: Extensions,
 }
 
-fn refuse_if_forked(generation: Generation) -> Result<()> {
-    if generation.has_forked() {
-        let message = "CUDA does not work in a forked child; start a new process instead";
-        return Err(Error::new(ErrorKind::Forked, message));
-    }
-    Ok(())
-}
-
-impl Driver {
+impl Backend {
     pub fn new(runtime: Arc<dyn Runtime>) -> Arc<Self> {
         Arc::new(Self {
             runtime,
@@ -47,11 +39,13 @@ impl Driver {
 
     pub(super) fn real() -> Result<Arc<Self>> {
         static STARTED: OnceLock<Generation> = OnceLock::new();
-        static REAL: Mutex<Option<Arc<Driver>>> = Mutex::new(None);
-        refuse_if_forked(*STARTED.get_or_init(Generation::current))?;
+        static REAL: Mutex<Option<Arc<Backend>>> = Mutex::new(None);
+        STARTED
+            .get_or_init(Generation::current)
+            .refuse_if_forked()?;
         let mut real = unpoisoned(REAL.lock());
-        if let Some(driver) = &*real {
-            return Ok(Arc::clone(driver));
+        if let Some(backend) = &*real {
+            return Ok(Arc::clone(backend));
         }
         let cudart = Cudart::load().map_err(|tried| Error::new(ErrorKind::NotInstalled, tried))?;
         Ok(Arc::clone(real.insert(Self::new(Arc::new(cudart)))))
@@ -59,14 +53,6 @@ impl Driver {
 
     pub fn runtime(&self) -> &dyn Runtime {
         &*self.runtime
-    }
-
-    pub fn has_forked(&self) -> bool {
-        self.generation.has_forked()
-    }
-
-    pub fn refuse_if_forked(&self) -> Result<()> {
-        refuse_if_forked(self.generation)
     }
 
     /// Names a failure, and takes it out of the thread's last error, where another library would
@@ -79,12 +65,12 @@ impl Driver {
     }
 
     pub fn device_count(&self) -> Result<usize> {
-        self.refuse_if_forked()?;
+        self.generation.refuse_if_forked()?;
         self.check("cudaGetDeviceCount", self.runtime.device_count())
     }
 
     pub fn open(self: &Arc<Self>, ordinal: usize) -> Result<Device> {
-        self.refuse_if_forked()?;
+        self.generation.refuse_if_forked()?;
         let mut devices = unpoisoned(self.devices.lock());
         let state = match devices.get(&ordinal) {
             Some(state) => Arc::clone(state),
@@ -107,7 +93,7 @@ impl Driver {
 
     fn handle(self: &Arc<Self>, state: Arc<State>) -> Device {
         Device(Arc::new(Handle {
-            driver: Arc::clone(self),
+            backend: Arc::clone(self),
             state,
         }))
     }

@@ -2,7 +2,8 @@
 #![forbid(unsafe_code)]
 
 use super::kernel;
-use super::pieces::Job;
+use super::options::Method;
+use super::plan::PlanRef;
 use crate::error::Result;
 use crate::runtime::gather::RawKernel;
 use crate::transfer::Submission;
@@ -10,19 +11,6 @@ use crate::transfer::Submission;
 /// From this mean size of a piece, the copy engines are used. `bench gather` on an H200 (PCIe 5),
 /// kernel against batch call, up: 47.9 and 47.0 GB/s at 512 KiB, and 49.7 and 51.1 at 1 MiB.
 const LARGE_PIECE: usize = 1 << 20;
-
-/// A way to move pieces. All give the same result.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Method {
-    /// A kernel that reads or writes the pinned memory itself. The choice for small pieces.
-    Kernel,
-    /// CUDA's batch copy. The choice for large pieces; it needs a driver for CUDA 12.8, and a
-    /// stream other than the legacy one.
-    Batch,
-    /// A `cudaMemcpyAsync` for each piece. It always works, on memory that is not pinned too.
-    Loop,
-}
 
 /// A method that is ready to run.
 pub(super) enum Route {
@@ -33,8 +21,8 @@ pub(super) enum Route {
 
 impl Route {
     /// For pieces of pinned memory, with elements of `size` bytes.
-    pub fn choose(submission: &mut Submission<'_>, job: Job<'_>, size: usize) -> Result<Self> {
-        let Job { pieces, options } = job;
+    pub fn choose(submission: &mut Submission<'_>, plan: PlanRef<'_>, size: usize) -> Result<Self> {
+        let PlanRef { pieces, options } = plan;
         let wanted = options.preferred.unwrap_or_else(|| match pieces.count {
             0 | 1 => Method::Loop,
             count if pieces.elements.saturating_mul(size) / count < LARGE_PIECE => Method::Kernel,

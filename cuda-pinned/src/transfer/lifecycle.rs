@@ -1,0 +1,187 @@
+//! The life of an operation, and who owns its memory in each state.
+//!
+//! ```text
+//!   SUBMITTED  `Submission`      the call that is enqueueing owns the memory
+//!       |    '-- a call fails: wait for the stream, `SubmitError` -----.
+//!       v                                                              |
+//!   IN FLIGHT  `InFlight`        a `Transfer` owns it, or a `Scope`    |
+//!       |    |                   borrows it                            |
+//!       |    '-- waited for or awaited: `Outcome` ---------------------|
+//!       v                                                              |
+//!   DROPPED    `Parked`          the background threads own it         |
+//!            '-- the watcher polls the event: `Outcome` ---------------|
+//!                                                                      |
+//!           .----------------- known to have ended? -------------------'
+//!           | yes                                     | no
+//!           v                                         v
+//!   FINISHED   the caller has it back; parked     LEAKED   nobody owns it, and
+//!              memory is freed or goes back                `Device::leaked_bytes`
+//!              to its pool                                 counts it
+//! ```
+//!
+//! Work on a lost context has ended too: it gives an error, and the memory comes back. A scope
+//! cannot be dropped early. Nor can it leak what it borrows, so it aborts the process instead.
+#![forbid(unsafe_code)]
+
+use std::mem;
+use std::sync::Arc;
+
+use super::Event;
+use crate::device::Lease;
+use crate::error::{Error, Result};
+use crate::os;
+
+/// A submission that failed.
+pub(crate) enum SubmitError {
+    /// Nothing is in flight.
+    Settled(Error),
+    /// Work may be in flight for good, so the host memory must never be used again.
+    Unsettled(Error),
+}
+
+impl SubmitError {
+    /// `error`, after a wait for the stream that came to `outcome`.
+    pub(super) fn after(outcome: &Outcome, error: Error) -> Self {
+        if outcome.is_settled() {
+            Self::Settled(error)
+        } else {
+            Self::Unsettled(error)
+        }
+    }
+
+    /// For work whose memory the submission keeps, and so has leaked if it had to.
+    pub fn into_error(self) -> Error {
+        let (Self::Settled(error) | Self::Unsettled(error)) = self;
+        error
+    }
+
+    /// For host memory that is borrowed, and so cannot be leaked.
+    pub fn or_abort(self) -> Error {
+        let why = "work on borrowed memory cannot be shown to have ended";
+        match self {
+            Self::Settled(error) => error,
+            Self::Unsettled(error) => os::process::abort(why, &error),
+        }
+    }
+}
+
+/// Work on its way: whoever has this keeps the host memory until `event`.
+pub(crate) struct InFlight {
+    pub event: Event,
+    pub kept: Kept,
+}
+
+impl Default for InFlight {
+    fn default() -> Self {
+        Self {
+            event: Event::NONE,
+            kept: Kept::default(),
+        }
+    }
+}
+
+impl InFlight {
+    /// Takes on more work of the same stream, in whatever order it comes.
+    pub fn follow(&mut self, more: InFlight) {
+        self.kept.append(more.kept);
+        if more.event.place().1 > self.event.place().1 {
+            self.event = more.event;
+        }
+    }
+}
+
+/// What work in flight keeps alive besides its host buffer.
+#[derive(Default)]
+pub(crate) struct Kept {
+    pub(super) leases: Vec<Lease>,
+    owners: Vec<Arc<dyn Send + Sync>>,
+    /// What a leak of the owners would lose.
+    pub bytes: usize,
+}
+
+impl Kept {
+    pub fn add(&mut self, owner: Arc<dyn Send + Sync>, bytes: usize) {
+        if !self
+            .owners
+            .last()
+            .is_some_and(|last| Arc::ptr_eq(last, &owner))
+        {
+            self.owners.push(owner);
+            self.bytes = self.bytes.saturating_add(bytes);
+        }
+    }
+
+    pub fn append(&mut self, other: Kept) {
+        if !other.leases.is_empty() && self.leases.len() == self.leases.capacity() {
+            // Each holds an event. Room for as many again keeps this at a constant cost for each.
+            self.leases.retain(|lease| !lease.has_finished());
+            self.leases.reserve(self.leases.len());
+        }
+        self.leases.extend(other.leases);
+        other
+            .owners
+            .into_iter()
+            .for_each(|owner| self.add(owner, 0));
+        self.bytes = self.bytes.saturating_add(other.bytes);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.owners.is_empty() && self.leases.is_empty()
+    }
+
+    /// Whether dropping this would release something, as far as can be told without a lock.
+    pub fn holds_a_last_owner(&self) -> bool {
+        self.owners
+            .iter()
+            .any(|owner| Arc::strong_count(owner) == 1)
+    }
+}
+
+/// Drops its value if the GPU is known to have let go of it, and otherwise leaks and reports it.
+pub(super) struct Parked<T> {
+    pub event: Event,
+    pub value: Option<T>,
+    pub bytes: usize,
+}
+
+impl<T> Drop for Parked<T> {
+    fn drop(&mut self) {
+        if let (Outcome::Unknown(error), Some(device)) = (self.event.settle(), self.event.device())
+        {
+            mem::forget(self.value.take());
+            device.report(self.bytes, &error.with_bytes(self.bytes));
+        }
+    }
+}
+
+/// What became of work on a stream.
+#[derive(Clone, Debug)]
+pub(crate) enum Outcome {
+    Passed,
+    /// The context is lost. The work may be half done, and will touch nothing more.
+    Dead(Error),
+    /// The driver would not say. The memory must be taken to be in use for good.
+    Unknown(Error),
+}
+
+impl Outcome {
+    pub fn of(waited: Result<()>) -> Self {
+        match waited {
+            Ok(()) => Self::Passed,
+            Err(error) if error.ends_all_work() => Self::Dead(error),
+            Err(error) => Self::Unknown(error),
+        }
+    }
+
+    /// Whether the GPU is known to have let go of the memory.
+    pub fn is_settled(&self) -> bool {
+        !matches!(self, Self::Unknown(_))
+    }
+
+    pub fn into_result(self) -> Result<()> {
+        match self {
+            Self::Passed => Ok(()),
+            Self::Dead(error) | Self::Unknown(error) => Err(error),
+        }
+    }
+}
