@@ -9,7 +9,6 @@ mod leases;
 mod orphans;
 mod registry;
 
-use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
@@ -22,6 +21,7 @@ pub(crate) use leases::{Lease, Reader};
 pub(crate) use registry::Region;
 
 use crate::error::{CudaError, Error, ErrorKind, Result};
+use crate::trace::impl_debug;
 
 use crate::runtime::{EventOptions, Properties, RawContext, RawEvent, Runtime, Versions};
 use crate::sync::{contain, unpoisoned};
@@ -87,7 +87,7 @@ impl Device {
         self.0.state.leaked_bytes.load(Ordering::Relaxed)
     }
 
-    /// Sets the function that hears of failures which have no caller to return to: those in
+    /// Sets the function that is called for failures which have no caller to return to: those in
     /// `Drop`. It replaces the one before, may run on any thread, and is not called in a forked
     /// child or at exit. A panic in it is caught.
     pub fn on_drop_error(&self, hook: impl Fn(&Error) + Send + Sync + 'static) {
@@ -163,8 +163,4 @@ impl Hash for Device {
     }
 }
 
-impl fmt::Debug for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Device({}, {})", self.ordinal(), self.properties().name)
-    }
-}
+impl_debug!([] Device, |this| "Device({}, {})", this.ordinal(), this.properties().name);

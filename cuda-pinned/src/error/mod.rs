@@ -1,4 +1,4 @@
-//! What can go wrong, and how it is told.
+//! What can go wrong, and how it is reported.
 #![forbid(unsafe_code)]
 
 mod code;
@@ -182,7 +182,7 @@ impl Error {
         self.0.bytes
     }
 
-    /// How far a staged job got: this many of its leading bytes were moved.
+    /// How far a [`Stager`](crate::Stager) got: this many bytes, from the start, were moved.
     pub fn transferred(&self) -> Option<u64> {
         self.0.transferred
     }

@@ -1,7 +1,7 @@
 //! Many pieces, between many host buffers and many device views, in one call.
 //!
-//! A copy call for each small piece leaves the link idle most of the time. Here one kernel reaches
-//! into the pinned memory and moves them all; large pieces go to the copy engines.
+//! A `cudaMemcpyAsync` for each small piece leaves PCIe idle most of the time. Here one kernel
+//! reads or writes the pinned memory itself and moves them all. Large pieces use CUDA's own copies.
 //!
 //! ```
 //! use cuda_pinned::gather::{Piece, Plan};

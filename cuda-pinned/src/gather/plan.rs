@@ -1,12 +1,12 @@
 //! What a call takes as its pieces: a plan, or the pieces themselves.
 #![forbid(unsafe_code)]
 
-use std::fmt;
 use std::sync::Arc;
 
 use super::check::Checked;
 use super::options::{Method, Options};
 use super::piece::Piece;
+use crate::trace::impl_debug;
 use crate::transfer::sealed::Token;
 
 /// A list of [`Piece`]s that is checked once and can run many times: either way, on any device, and
@@ -37,7 +37,7 @@ impl Plan {
         }
     }
 
-    /// Caps the kernel's blocks, to leave more of the GPU to other work. The default is 64. Zero
+    /// Caps the kernel's grid, to leave more of the GPU to other work: 64 blocks by default. Zero
     /// rules the kernel out, so that it is never loaded and the copy takes no multiprocessor.
     pub fn max_blocks(mut self, blocks: u32) -> Self {
         self.options.max_blocks = blocks;
@@ -75,14 +75,7 @@ impl FromIterator<Piece> for Plan {
     }
 }
 
-impl fmt::Debug for Plan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Plan")
-            .field("pieces", &self.pieces.count)
-            .field("options", &self.options)
-            .finish()
-    }
-}
+impl_debug!([] Plan, |this| Plan { pieces: this.pieces.count, options: this.options });
 
 /// Pieces and options, wherever they are kept.
 #[derive(Clone, Copy)]
@@ -104,10 +97,8 @@ impl<P: Sealed + ?Sized> Pieces for P {}
 
 impl Sealed for Plan {
     fn with_plan<R>(&self, _: Token, run: impl FnOnce(PlanRef<'_>) -> R) -> R {
-        run(PlanRef {
-            pieces: &self.pieces,
-            options: self.options,
-        })
+        let (pieces, options) = (&*self.pieces, self.options);
+        run(PlanRef { pieces, options })
     }
 }
 

@@ -12,6 +12,7 @@ use super::Limits;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::within;
+use crate::trace::impl_debug;
 
 /// A layout without its pixel type. No sum or product of its fields that lies within it overflows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -182,7 +183,7 @@ impl<P: Pod> Layout<P> {
         })
     }
 
-    /// The same rows, at the first offset behind `previous` that has the base alignment of `device`.
+    /// The same rows, at the first offset after `previous` that has the base alignment of `device`.
     ///
     /// # Errors
     /// As [`at`](Self::at).
@@ -233,7 +234,7 @@ impl<P: Pod> Layout<P> {
         self.shape.pitch
     }
 
-    /// The byte behind the last pixel, and so the size that a buffer needs.
+    /// The byte after the last pixel, and so the size that a buffer needs.
     pub fn end(&self) -> usize {
         self.shape.span().end
     }
@@ -265,8 +266,4 @@ impl<P> Hash for Layout<P> {
     }
 }
 
-impl<P> fmt::Debug for Layout<P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Layout({})", self.shape)
-    }
-}
+impl_debug!([P] Layout<P>, |this| "Layout({})", this.shape);

@@ -44,7 +44,7 @@ pub use view::{Plane, PlaneMut};
 pub use crate::runtime::image::Limits;
 
 impl Limits {
-    /// Those of `device`. It makes no CUDA call.
+    /// The limits of `device`. It makes no CUDA call.
     pub fn of(device: &crate::Device) -> Self {
         device.properties().image_limits
     }

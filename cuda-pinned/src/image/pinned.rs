@@ -1,8 +1,6 @@
 //! An image in pinned memory.
 #![forbid(unsafe_code)]
 
-use std::fmt;
-
 use bytemuck::Pod;
 
 use super::planes::Rest;
@@ -11,9 +9,12 @@ use super::{Layout, Limits, Planes, Storage, StorageMut};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::memory::{AllocOptions, PinnedBuf};
-use crate::transfer::Parking;
+use crate::trace::impl_debug;
+
 use crate::transfer::sealed::{Host, HostMut, Payload, Token};
-use crate::transfer::{HostDestination, HostSource, Lend, Loan, Submission};
+use crate::transfer::{
+    HostDestination, HostSource, Lend, Loan, Parking, Submission, impl_host, impl_lend,
+};
 
 /// Pinned memory `B` that holds pixels where `L` says: a [`Layout`], or a tuple with one for each
 /// plane.
@@ -219,14 +220,8 @@ impl<P: Pod, B: StorageMut> Image<Layout<P>, B> {
     }
 }
 
-impl<L: fmt::Debug, B: fmt::Debug> fmt::Debug for Image<L, B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Image")
-            .field("layout", &self.layout)
-            .field("storage", &self.storage)
-            .finish()
-    }
-}
+impl_debug!([L: std::fmt::Debug, B: std::fmt::Debug] Image<L, B>, |this|
+    Image { layout: this.layout, storage: this.storage });
 
 impl<L, B: Storage> Payload for Image<L, B> {
     fn payload_bytes(&self, token: Token) -> usize {
@@ -238,25 +233,10 @@ impl<L, B: Storage> Payload for Image<L, B> {
     }
 }
 
-impl<L: Planes, B: Storage> Host<u8> for Image<L, B> {
-    fn host_slice(&self, _: Token) -> &[u8] {
-        self.as_bytes()
-    }
-}
-
-impl<L: Planes, B: StorageMut> HostMut<u8> for Image<L, B> {
-    fn host_slice_mut(&mut self, _: Token) -> &mut [u8] {
-        self.as_bytes_mut()
-    }
-}
+impl_host!([L: Planes, B: Storage] Host<u8> for Image<L, B>: Self::as_bytes);
+impl_host!([L: Planes, B: StorageMut] HostMut<u8> for Image<L, B>: Self::as_bytes_mut);
 
 impl<L: Planes, B: Storage> HostSource<u8> for Image<L, B> {}
 impl<L: Planes, B: StorageMut> HostDestination<u8> for Image<L, B> {}
 
-impl<L, B: Storage + Lend<Loan = Loan>> Lend for Image<L, B> {
-    type Loan = Loan;
-
-    fn loan(&mut self, submission: &mut Submission<'_>) -> Result<Loan> {
-        self.storage.loan(submission)
-    }
-}
+impl_lend! { [L, B: Storage + Lend<Loan = Loan>] Image<L, B>: |this, s| this.storage.loan(s); }

@@ -56,9 +56,9 @@ pub enum ReadMode {
 #[non_exhaustive]
 #[must_use]
 pub struct Sampling {
-    /// Between pixels.
+    /// How to sample between pixels.
     pub filter: Filter,
-    /// Outside the image, along x and along y.
+    /// What to sample outside the image, along x and along y.
     pub address: [AddressMode; 2],
     /// Whether coordinates run from 0 to 1 across the image instead of counting pixels.
     pub normalized_coordinates: bool,

@@ -1,9 +1,9 @@
 //! Texture objects over pinned images.
 
+use std::mem;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
-use std::{fmt, mem};
 
 use bytemuck::Pod;
 
@@ -16,9 +16,12 @@ use crate::device::Device;
 use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::memory::PinnedBuf;
 use crate::runtime::image::{RawTexture, TextureRequest};
-use crate::transfer::Parking;
+use crate::trace::impl_debug;
+
 use crate::transfer::sealed::{Host, HostMut, Payload, Token};
-use crate::transfer::{HostDestination, HostSource, Lend, Submission};
+use crate::transfer::{
+    HostDestination, HostSource, Lend, Parking, Submission, impl_host, impl_payload,
+};
 
 /// One plane of a lent [`Texture`], as a kernel sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +51,7 @@ enum Kind {
 /// ```
 /// use cuda_pinned::image::{Filter, Image, Layout, Sampling, Texture};
 /// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
-/// # let stream = cuda_pinned::Stream::new(&gpu)?;
+/// let stream = cuda_pinned::Stream::new(&gpu)?;
 /// # fn launch(_: *mut std::ffi::c_void, _: u64) {}
 /// let image = Image::alloc(&gpu, Layout::<f32>::aligned(&gpu, 640, 480)?)?;
 /// let mut texture = Texture::new(&gpu, image, Sampling::new().filter(Filter::Linear))?;
@@ -66,7 +69,7 @@ pub struct Texture<L: Planes, B: Storage = PinnedBuf<u8>> {
     /// take the memory from under the objects:
     ///
     /// ```compile_fail,E0596
-    /// # use cuda_pinned::image::{Image, Layout, Texture};
+    /// use cuda_pinned::image::{Image, Layout, Texture};
     /// fn steal(mut texture: Texture<Layout<u8>>, other: Image<Layout<u8>>) {
     ///     drop(std::mem::replace(&mut *texture, other));
     /// }
@@ -333,14 +336,8 @@ impl<L: Planes, B: Storage> Drop for Texture<L, B> {
     }
 }
 
-impl<L: Planes, B: Storage> fmt::Debug for Texture<L, B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Texture")
-            .field("device", &self.device)
-            .field("layout", &self.layout())
-            .finish_non_exhaustive()
-    }
-}
+impl_debug!([L: Planes, B: Storage] Texture<L, B>, |this|
+    Texture { device: this.device, layout: this.layout(), .. });
 
 impl<L: Planes, B: Storage> Payload for Texture<L, B> {
     fn payload_bytes(&self, token: Token) -> usize {
@@ -365,23 +362,10 @@ impl<L: Planes, B: Storage> Payload for Arc<Texture<L, B>> {
     }
 }
 
-impl<L: Planes, B: Storage> Payload for &Texture<L, B> {
-    fn payload_bytes(&self, _: Token) -> usize {
-        0
-    }
-}
+impl_payload! { [L: Planes, B: Storage] &Texture<L, B>: |_, _| 0; }
 
-impl<L: Planes, B: Storage> Host<u8> for Texture<L, B> {
-    fn host_slice(&self, _: Token) -> &[u8] {
-        self.as_bytes()
-    }
-}
-
-impl<L: Planes, B: StorageMut> HostMut<u8> for Texture<L, B> {
-    fn host_slice_mut(&mut self, _: Token) -> &mut [u8] {
-        self.as_bytes_mut()
-    }
-}
+impl_host!([L: Planes, B: Storage] Host<u8> for Texture<L, B>: Image::as_bytes);
+impl_host!([L: Planes, B: StorageMut] HostMut<u8> for Texture<L, B>: Self::as_bytes_mut);
 
 impl<L: Planes, B: Storage> HostSource<u8> for Texture<L, B> {}
 impl<L: Planes, B: StorageMut> HostDestination<u8> for Texture<L, B> {}

@@ -1,12 +1,13 @@
 //! Borrowed rows of pixels.
 #![forbid(unsafe_code)]
 
+use std::mem;
 use std::ops::Range;
-use std::{fmt, mem};
 
 use bytemuck::Pod;
 
 use super::Layout;
+use crate::trace::impl_debug;
 
 /// Where row `y` lies, counted from the first pixel.
 #[track_caller]
@@ -99,14 +100,6 @@ impl<'a, P: Pod> PlaneMut<'a, P> {
     }
 }
 
-impl<P> fmt::Debug for Plane<'_, P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Plane").field(&self.layout).finish()
-    }
-}
+impl_debug!([P] Plane<'_, P>, |this| Plane(this.layout));
 
-impl<P> fmt::Debug for PlaneMut<'_, P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("PlaneMut").field(&self.layout).finish()
-    }
-}
+impl_debug!([P] PlaneMut<'_, P>, |this| PlaneMut(this.layout));

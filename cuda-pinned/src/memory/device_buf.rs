@@ -1,10 +1,10 @@
-use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
 use super::{Backing, DeviceMemory, DeviceView, layout_of};
 use crate::device::Device;
 use crate::error::{Failed, Result};
+use crate::trace::impl_debug;
 
 /// Device allocations are aligned to at least this.
 const DEVICE_ALIGNMENT: usize = 256;
@@ -101,8 +101,4 @@ impl<T> From<DeviceBuf<T>> for DeviceView<T> {
     }
 }
 
-impl<T> fmt::Debug for DeviceBuf<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("DeviceBuf").field(&self.0).finish()
-    }
-}
+impl_debug!([T] DeviceBuf<T>, |this| DeviceBuf(this.0));

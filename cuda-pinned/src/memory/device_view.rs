@@ -1,7 +1,6 @@
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
 use std::sync::{Arc, Mutex};
-use std::fmt;
 
 use bytemuck::Pod;
 
@@ -9,6 +8,7 @@ use super::{layout_of, within};
 use crate::device::{Cuda, Device};
 use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::runtime::{Location, RawStream};
+use crate::trace::impl_debug;
 
 /// Where device memory came from, and so how it goes back.
 pub(crate) trait Backing: Send + Sync {
@@ -237,17 +237,8 @@ impl<T> Clone for DeviceView<T> {
     }
 }
 
-impl<T> fmt::Debug for DeviceView<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "DeviceView({} elements at {:#x} on {:?})",
-            self.len,
-            self.address,
-            self.device()
-        )
-    }
-}
+impl_debug!([T] DeviceView<T>, |this|
+    "DeviceView({} elements at {:#x} on {:?})", this.len, this.address, this.device());
 
 /// A view that can be downloaded whatever its elements, from [`DeviceView::assume_valid`].
 pub struct AssumeValid<T>(DeviceView<T>);
@@ -272,8 +263,4 @@ impl<T> Clone for AssumeValid<T> {
     }
 }
 
-impl<T> fmt::Debug for AssumeValid<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("AssumeValid").field(&self.0).finish()
-    }
-}
+impl_debug!([T] AssumeValid<T>, |this| AssumeValid(this.0));

@@ -92,7 +92,7 @@ impl AllocOptions {
         Self { huge_pages, ..self }
     }
 
-    /// How many threads touch the pages, the caller included. At least 1 and at most 256 do.
+    /// How many threads fault the pages in, the caller included. It is kept within 1 to 256.
     pub fn threads(self, threads: usize) -> Self {
         Self {
             threads: Some(threads.clamp(1, crate::os::THREAD_LIMIT)),

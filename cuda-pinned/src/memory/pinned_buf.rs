@@ -3,12 +3,13 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
-use std::{fmt, slice};
+use std::slice;
 
 use super::AllocOptions;
 use crate::device::Device;
 use crate::error::{Error, Failed, Result};
 use crate::os;
+use crate::trace::impl_debug;
 
 /// Tells one pool from another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +47,17 @@ pub(crate) trait Release: Send + Sync {
 /// assert_eq!(squares[..], [0, 1, 4, 9]);
 /// # Ok::<(), cuda_pinned::Error>(())
 /// ```
+///
+/// # Other libraries' copies
+///
+/// **A copy call that is harmless on a `Vec` can race on pinned memory.** An asynchronous copy has
+/// usually finished with ordinary memory when the call returns. With pinned memory it returns at
+/// once, and the GPU reads or writes later. A library that takes a plain slice and does not wait,
+/// as cudarc's safe copies do, then lets you change, read or free the buffer while it is in use.
+///
+/// Use this library's copies, synchronize before the borrow ends, or wrap the call in
+/// [`Stream::lend`](crate::Stream::lend). With the `cudarc` feature, pass the buffer itself
+/// (`&mut buffer`, not `&mut buffer[..]`), and the copy waits.
 pub struct PinnedBuf<T> {
     ptr: NonNull<T>,
     len: usize,
@@ -166,6 +178,36 @@ impl<T: Copy> PinnedBuf<MaybeUninit<T>> {
     }
 }
 
+/// What goes with `Deref` to a slice, or after `mut` with `DerefMut`: `AsRef` and iteration.
+macro_rules! impl_slice {
+    ([$($generics:tt)*] $type:ty => $item:ty) => {
+        impl_slice!([$($generics)*] $type => $item, AsRef::as_ref, Iter::iter);
+    };
+    (mut [$($generics:tt)*] $type:ty => $item:ty) => {
+        impl_slice!([$($generics)*] $type => $item, AsMut::as_mut, IterMut::iter_mut, mut);
+    };
+    (
+        [$($generics:tt)*] $type:ty => $item:ty,
+        $As:ident::$as:ident, $Iter:ident::$iter:ident $(, $mut:tt)?
+    ) => {
+        impl<$($generics)*> $As<[$item]> for $type {
+            fn $as(&$($mut)? self) -> &$($mut)? [$item] {
+                self
+            }
+        }
+
+        impl<'a, $($generics)*> IntoIterator for &'a $($mut)? $type {
+            type Item = &'a $($mut)? $item;
+            type IntoIter = std::slice::$Iter<'a, $item>;
+
+            fn into_iter(self) -> Self::IntoIter {
+                self.$iter()
+            }
+        }
+    };
+}
+pub(super) use impl_slice;
+
 impl<T> Drop for PinnedBuf<T> {
     #[inline]
     fn drop(&mut self) {
@@ -203,17 +245,8 @@ impl<T> DerefMut for PinnedBuf<T> {
     }
 }
 
-impl<T> AsRef<[T]> for PinnedBuf<T> {
-    fn as_ref(&self) -> &[T] {
-        self
-    }
-}
-
-impl<T> AsMut<[T]> for PinnedBuf<T> {
-    fn as_mut(&mut self) -> &mut [T] {
-        self
-    }
-}
+impl_slice!([T] PinnedBuf<T> => T);
+impl_slice!(mut [T] PinnedBuf<T> => T);
 
 impl<T> Borrow<[T]> for PinnedBuf<T> {
     fn borrow(&self) -> &[T] {
@@ -227,30 +260,4 @@ impl<T> BorrowMut<[T]> for PinnedBuf<T> {
     }
 }
 
-impl<'a, T> IntoIterator for &'a PinnedBuf<T> {
-    type Item = &'a T;
-    type IntoIter = slice::Iter<'a, T>;
-
-    fn into_iter(self) -> Self::IntoIter {
-        self.iter()
-    }
-}
-
-impl<'a, T> IntoIterator for &'a mut PinnedBuf<T> {
-    type Item = &'a mut T;
-    type IntoIter = slice::IterMut<'a, T>;
-
-    fn into_iter(self) -> Self::IntoIter {
-        self.iter_mut()
-    }
-}
-
-// Not the elements: there can be gigabytes of them.
-impl<T> fmt::Debug for PinnedBuf<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("PinnedBuf")
-            .field("ptr", &self.ptr)
-            .field("len", &self.len)
-            .finish()
-    }
-}
+impl_debug!([T] PinnedBuf<T>, |this| PinnedBuf { ptr: this.ptr, len: this.len });

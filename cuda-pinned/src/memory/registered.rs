@@ -1,4 +1,3 @@
-use std::fmt;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
@@ -6,11 +5,13 @@ use std::ptr::NonNull;
 
 use super::flags::require_known;
 use super::pin::Pin;
+use super::pinned_buf::impl_slice;
 use super::stable::is_shared;
 use super::{Exclusive, RegisterFlags, StableMemory};
 use crate::device::Device;
 use crate::error::{Failed, Result};
 use crate::os::{self, Claim};
+use crate::trace::impl_debug;
 
 /// Pins the memory of `owner` where it is, for every device.
 ///
@@ -199,41 +200,7 @@ impl<O: StableMemory<Access = Exclusive>> DerefMut for Registered<O> {
     }
 }
 
-impl<O: StableMemory> AsRef<[O::Item]> for Registered<O> {
-    fn as_ref(&self) -> &[O::Item] {
-        self
-    }
-}
-
-impl<O: StableMemory<Access = Exclusive>> AsMut<[O::Item]> for Registered<O> {
-    fn as_mut(&mut self) -> &mut [O::Item] {
-        self
-    }
-}
-
-impl<'a, O: StableMemory> IntoIterator for &'a Registered<O> {
-    type Item = &'a O::Item;
-    type IntoIter = std::slice::Iter<'a, O::Item>;
-
-    fn into_iter(self) -> Self::IntoIter {
-        self.iter()
-    }
-}
-
-impl<'a, O: StableMemory<Access = Exclusive>> IntoIterator for &'a mut Registered<O> {
-    type Item = &'a mut O::Item;
-    type IntoIter = std::slice::IterMut<'a, O::Item>;
-
-    fn into_iter(self) -> Self::IntoIter {
-        self.iter_mut()
-    }
-}
-
-impl<O: StableMemory> fmt::Debug for Registered<O> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Registered")
-            .field("ptr", &self.as_ptr())
-            .field("len", &self.len())
-            .finish()
-    }
-}
+impl_slice!([O: StableMemory] Registered<O> => O::Item);
+impl_slice!(mut [O: StableMemory<Access = Exclusive>] Registered<O> => O::Item);
+impl_debug!([O: StableMemory] Registered<O>, |this|
+    Registered { ptr: this.as_ptr(), len: this.len() });

@@ -25,7 +25,6 @@ mod waiting;
 #[cfg(all(test, not(loom)))]
 mod workload;
 
-use std::fmt;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
@@ -42,8 +41,9 @@ use crate::device::Device;
 use crate::error::ErrorKind;
 use crate::error::Result;
 use crate::memory::PinnedBuf;
+use crate::trace::impl_debug;
 
-/// Hands out [`PinnedBuf`]s from a few large pinned slabs, under a hard limit.
+/// Hands out [`PinnedBuf`]s from a few large pinned allocations, its slabs, under a hard limit.
 ///
 /// A buffer goes back when it is dropped, on any thread, and may outlive the pool's handles. Once
 /// the pool is warm it neither pins nor releases, so it never waits for the GPU. Clones are handles
@@ -166,7 +166,7 @@ impl Pool {
         Ok(self.shared()?.trim()? as usize)
     }
 
-    /// The pool's numbers. In a forked child they are all zero.
+    /// The pool's sizes and counters. In a forked child they are all zero.
     pub fn stats(&self) -> PoolStats {
         self.shared()
             .map(|shared| shared.stats())
@@ -200,11 +200,4 @@ impl Pool {
     }
 }
 
-impl fmt::Debug for Pool {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pool")
-            .field("device", self.device())
-            .field("stats", &self.stats())
-            .finish()
-    }
-}
+impl_debug!([] Pool, |this| Pool { device: this.device(), stats: this.stats() });

@@ -1,12 +1,13 @@
 //! What a pool tells of itself: its numbers and its slabs.
 #![forbid(unsafe_code)]
 
+use std::ptr;
 use std::sync::Arc;
-use std::{fmt, ptr};
 
 use super::arena::SlabId;
 use super::core::PoolCore;
 use super::state::PoolStats;
+use crate::trace::impl_debug;
 
 /// One slab of a pool, from [`Pool::regions`](super::Pool::regions).
 ///
@@ -48,14 +49,7 @@ impl Drop for PoolRegion {
     }
 }
 
-impl fmt::Debug for PoolRegion {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("PoolRegion")
-            .field("ptr", &self.as_ptr())
-            .field("bytes", &self.bytes)
-            .finish()
-    }
-}
+impl_debug!([] PoolRegion, |this| PoolRegion { ptr: this.as_ptr(), bytes: this.bytes });
 
 impl PoolCore {
     pub(super) fn stats(&self) -> PoolStats {

@@ -1,7 +1,6 @@
 //! Asking a pool for room: at once, with a deadline, or from a task.
 #![forbid(unsafe_code)]
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -17,6 +16,7 @@ use super::waiting::QueueEntry;
 use super::{cache, sizing};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout_of;
+use crate::trace::impl_debug;
 
 /// A request for room in a [`Pool`](super::Pool), from [`request`](super::Pool::request).
 ///
@@ -190,20 +190,7 @@ impl<T> Future for PoolFuture<'_, T> {
     }
 }
 
-impl<T> fmt::Debug for PoolRequest<'_, T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("PoolRequest")
-            .field("len", &self.len)
-            .field("align", &self.align)
-            .finish()
-    }
-}
+impl_debug!([T] PoolRequest<'_, T>, |this| PoolRequest { len: this.len, align: this.align });
 
-impl<T> fmt::Debug for PoolFuture<'_, T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("PoolFuture")
-            .field("request", &self.request)
-            .field("queued", &self.place.is_some())
-            .finish()
-    }
-}
+impl_debug!([T] PoolFuture<'_, T>, |this|
+    PoolFuture { request: this.request, queued: this.place.is_some() });

@@ -13,13 +13,13 @@ use crate::sync::{Mutex, MutexGuard};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PoolStats {
-    /// What `pinned_bytes` never passes.
+    /// The most that `pinned_bytes` can be.
     pub limit_bytes: usize,
     /// All slabs together: used, parked, cached and free.
     pub pinned_bytes: usize,
     /// In buffers that are alive or were forgotten.
     pub used_bytes: usize,
-    /// In buffers whose transfer was dropped, and not yet seen to have finished.
+    /// In buffers whose transfer was dropped while the GPU may still be using them.
     pub parked_bytes: usize,
     /// Free, and kept by the threads that freed them.
     pub cached_bytes: usize,

@@ -4,7 +4,6 @@
 //! and a block that may have held anything but plain numbers is zeroed on its way back.
 
 use std::any::TypeId;
-use std::fmt;
 use std::marker::PhantomData;
 use std::mem::{self, MaybeUninit};
 
@@ -12,6 +11,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::block::Block;
 use super::cache;
+use crate::trace::impl_debug;
 
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Failed, Result};
@@ -178,8 +178,4 @@ impl<T> Drop for Unfilled<T> {
     }
 }
 
-impl<T> fmt::Debug for Unfilled<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Unfilled").field("len", &self.len).finish()
-    }
-}
+impl_debug!([T] Unfilled<T>, |this| Unfilled { len: this.len });

@@ -1,13 +1,14 @@
 //! What another library in the process would do and see.
 
 use std::ffi::c_void;
+use std::ptr;
 use std::sync::Arc;
-use std::{fmt, ptr};
 
 use super::context::{Capture, ThreadKey};
 use super::machine::{Locked, Machine};
 use crate::error::{CudaError, Error, Result};
 use crate::runtime::{RawContext, RawStream, Status};
+use crate::trace::impl_debug;
 
 /// Plays another library on a simulated machine, from [`Sim::foreign`](super::Sim::foreign).
 ///
@@ -196,8 +197,4 @@ impl Foreign<'_> {
     }
 }
 
-impl fmt::Debug for Foreign<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Foreign").finish_non_exhaustive()
-    }
-}
+impl_debug!([] Foreign<'_>, |_| Foreign { .. });

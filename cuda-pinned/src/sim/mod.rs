@@ -46,7 +46,6 @@ mod report;
 mod tests;
 
 use std::collections::HashSet;
-use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -60,6 +59,7 @@ use crate::device::{Backend, Device};
 use crate::error::{CudaError, Error, ErrorKind, Result};
 use crate::runtime::{EventOptions, RawContext, RawStream};
 use crate::sync::unpoisoned;
+use crate::trace::impl_debug;
 use machine::{Machine, State};
 use queue::{Marker, Work};
 
@@ -234,11 +234,7 @@ impl Default for Sim {
     }
 }
 
-impl fmt::Debug for Sim {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Sim").finish_non_exhaustive()
-    }
-}
+impl_debug!([] Sim, |_| Sim { .. });
 
 /// Blocks a simulated stream until it is released or dropped.
 #[must_use = "dropping a hold releases the stream"]
@@ -262,8 +258,4 @@ impl Drop for Hold {
     }
 }
 
-impl fmt::Debug for Hold {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Hold").finish_non_exhaustive()
-    }
-}
+impl_debug!([] Hold, |_| Hold { .. });

@@ -71,7 +71,7 @@ impl StagerBuilder {
         Some(self)
     }
 
-    /// Pins the stager's memory. Its threads start with the earliest job that needs them.
+    /// Pins the stager's memory. Its threads start with the first job that needs them.
     ///
     /// # Errors
     /// [`ErrorKind::InvalidArgument`] for a setting out of range, and otherwise as

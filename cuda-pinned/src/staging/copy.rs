@@ -1,4 +1,4 @@
-//! Copies between ordinary memory and the ring, with the widest vectors that the CPU has.
+//! Copies between ordinary memory and pinned blocks, with the widest vectors that the CPU has.
 //!
 //! The loops are assembly because the bytes may be padding, which Rust forbids loading into an
 //! integer vector.

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{Read, Write};
 use std::ops::ControlFlow;
-use std::{fmt, mem, ptr, slice};
+use std::{mem, ptr, slice};
 
 use bytemuck::Pod;
 
@@ -20,6 +20,7 @@ use super::upload;
 use crate::error::{Error, ErrorKind, Result};
 use crate::image::Layout;
 use crate::os::SMALL_PAGE;
+use crate::trace::impl_debug;
 use crate::transfer::sealed::Token;
 use crate::transfer::{DeviceDestination, DeviceSource, Stream, require_equal_lengths};
 
@@ -47,8 +48,8 @@ fn require_fit<H, T: Pod>(layout: Layout<T>, host: &[H], len: usize) -> Result<(
 /// ```
 /// use cuda_pinned::{DeviceBuf, Stager, Stream};
 /// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
-/// # let mut file = tempfile::tempfile()?;
-/// # std::io::Write::write_all(&mut file, &[1; 5000])?;
+/// let mut file = tempfile::tempfile()?;
+/// std::io::Write::write_all(&mut file, &[1; 5000])?;
 /// let (stager, stream) = (Stager::new(&gpu)?, Stream::new(&gpu)?);
 /// let (weights, bias) = (DeviceBuf::<f32>::zeroed(&gpu, 1000)?, DeviceBuf::zeroed(&gpu, 2)?);
 /// stager.uploads(&stream).file(&file, 17, &weights).slice(&[0.5f32, 1.5], &bias).run()?;
@@ -109,7 +110,7 @@ impl<'a> UploadJob<'a> {
     }
 
     /// Adds the bytes of `file` from `offset` on, as many as fill `destination`. Several threads
-    /// read them straight into the ring. On Unix the file's cursor stays where it is.
+    /// read them straight into pinned memory. On Unix the file's cursor stays where it is.
     pub fn file<T: Pod>(
         &mut self,
         file: &'a File,
@@ -182,8 +183,7 @@ impl<'a> UploadJob<'a> {
         self
     }
 
-    /// Adds as many bytes of `reader` as fill `destination`. The calling thread reads them straight
-    /// into the ring, and no byte beyond them.
+    /// Adds as many bytes of `reader` as fill `destination`. The calling thread reads them straight into pinned memory, and no byte beyond them.
     pub fn reader<T: Pod>(
         &mut self,
         reader: impl Read + 'a,
@@ -195,7 +195,7 @@ impl<'a> UploadJob<'a> {
         self
     }
 
-    /// Whether to read files around the page cache, which suits large files that are read once.
+    /// Whether to bypass the page cache (`O_DIRECT`), which suits large files that are read once.
     /// Where the system or the file system cannot, they are read as usual, and so is a file on
     /// which anybody holds an `fcntl` lock.
     pub fn direct_io(&mut self, direct_io: bool) -> &mut Self {
@@ -218,7 +218,7 @@ impl<'a> UploadJob<'a> {
     /// # Errors
     /// As [`Stager::upload`]; a bad piece refuses the whole job. [`ErrorKind::Io`] if a read fails
     /// or a source ends early, and [`ErrorKind::Cancelled`]. [`Error::transferred`] then says how
-    /// many leading bytes are on the stream. The rest of the device memory is as it was.
+    /// many leading bytes were enqueued. The rest of the device memory is as it was.
     /// The list is empty after a failure too, and running it again without new pieces is an error.
     pub fn run(&mut self) -> Result<()> {
         let (direct_io, mut readers) = (self.direct_io, mem::take(&mut self.readers));
@@ -342,14 +342,6 @@ impl<'a> DownloadJob<'a> {
     }
 }
 
-impl fmt::Debug for UploadJob<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "UploadJob({} pieces)", self.list.len())
-    }
-}
+impl_debug!([] UploadJob<'_>, |this| "UploadJob({} pieces)", this.list.len());
 
-impl fmt::Debug for DownloadJob<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "DownloadJob({} pieces)", self.list.len())
-    }
-}
+impl_debug!([] DownloadJob<'_>, |this| "DownloadJob({} pieces)", this.list.len());

@@ -37,7 +37,7 @@ const HEARTBEAT: Duration = Duration::from_millis(20);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Progress {
-    /// The leading bytes that are on the stream, going up, or in their destination, coming down.
+    /// The bytes, from the start, that an upload has enqueued or that a download has delivered.
     pub done: u64,
     /// The size of all the pieces.
     pub total: u64,

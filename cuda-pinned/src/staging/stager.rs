@@ -1,5 +1,5 @@
+use std::ptr;
 use std::sync::Arc;
-use std::{fmt, ptr};
 
 use super::copy::prefetch;
 use super::download::{self, Sink};
@@ -14,6 +14,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout_of;
 use crate::os::{self, Claim, HUGE_PAGE};
 use crate::runtime::Direction;
+use crate::trace::impl_debug;
 use crate::transfer::sealed::Token;
 use crate::transfer::{DeviceDestination, DeviceSource, Stream, Submission, require_equal_lengths};
 
@@ -22,10 +23,10 @@ const UPLOAD_HEAD: usize = 1 << 10;
 
 /// Moves ordinary memory and files to and from the GPU at the speed of pinned memory.
 ///
-/// Several threads copy through a small ring of pinned memory while the link carries the chunks
-/// before. Small copies take a shorter way, and memory that is pinned already is copied directly.
+/// Several threads copy the data in chunks through a small pinned buffer, while earlier chunks
+/// cross PCIe. Small copies stay on the calling thread, and pinned memory is copied directly.
 ///
-/// Make one and keep it. Clones share the ring, any number of threads can use it at once, and a
+/// Make one and keep it. Clones share its buffer, any number of threads can use it at once, and a
 /// job that waits for a busy stream does not hold up the others. It serves streams of every
 /// device, and is fastest on those of the NUMA node that it was made for.
 ///
@@ -59,8 +60,8 @@ impl Stager {
     /// Copies `source` to the device, in the order of `stream`. When it returns the source is free
     /// again, and the end of the copy may still be in flight.
     ///
-    /// It waits for the stream's earlier work if `source` is pinned, is larger than half the ring,
-    /// or does not fit what other busy streams have left of it.
+    /// It waits for the stream's earlier work if `source` is pinned, is larger than half of the
+    /// stager's buffer, or does not fit in what other busy streams have left of that.
     ///
     /// # Errors
     /// [`ErrorKind::LengthMismatch`], [`ErrorKind::WrongDevice`] and [`ErrorKind::Capturing`]
@@ -222,12 +223,8 @@ impl Stager {
     }
 }
 
-impl fmt::Debug for Stager {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Stager")
-            .field("device", self.0.device())
-            .field("threads", &self.threads())
-            .field("pinned_bytes", &self.0.blocks.capacity())
-            .finish()
-    }
-}
+impl_debug!([] Stager, |this| Stager {
+    device: this.0.device(),
+    threads: this.threads(),
+    pinned_bytes: this.0.blocks.capacity(),
+});

@@ -122,6 +122,48 @@ pub trait DeviceDestination<T>: Bind<T> + Writable<T> {}
 )]
 pub trait DeviceSource<T>: Bind<T> + Valid<T> {}
 
+/// `Payload` for types that hold no pool's memory, from the bytes that a leak would lose.
+macro_rules! impl_payload {
+    ($([$($generics:tt)*] $type:ty: |$this:tt, $token:tt| $bytes:expr;)*) => {$(
+        impl<$($generics)*> Payload for $type {
+            fn payload_bytes(&self, $token: Token) -> usize {
+                let $this = self;
+                $bytes
+            }
+        }
+    )*};
+}
+
+/// `Host` or `HostMut`, from the function that gives the slice.
+macro_rules! impl_host {
+    ([$($generics:tt)*] Host<$item:ty> for $type:ty: $slice:path) => {
+        impl<$($generics)*> Host<$item> for $type {
+            fn host_slice(&self, _: Token) -> &[$item] {
+                $slice(self)
+            }
+        }
+    };
+    ([$($generics:tt)*] HostMut<$item:ty> for $type:ty: $slice:path) => {
+        impl<$($generics)*> HostMut<$item> for $type {
+            fn host_slice_mut(&mut self, _: Token) -> &mut [$item] {
+                $slice(self)
+            }
+        }
+    };
+}
+
+pub(crate) use {impl_host, impl_payload};
+
+impl_payload! {
+    [] (): |_, _| 0;
+    [O: StableMemory] Registered<O>: |memory, _| size_of_val(&memory[..]);
+    [O: StableMemory] Arc<Registered<O>>: |memory, _| size_of_val(&memory[..]);
+}
+
+impl_host!([T] Host<T> for PinnedBuf<T>: Self::as_ref);
+impl_host!([T] HostMut<T> for PinnedBuf<T>: Self::as_mut);
+impl_host!([O: StableMemory<Access = Exclusive>] HostMut<O::Item> for Registered<O>: Self::as_mut);
+
 impl<T> Payload for PinnedBuf<T> {
     fn payload_bytes(&self, _: Token) -> usize {
         size_of_val(&self[..])
@@ -133,26 +175,8 @@ impl<T> Payload for PinnedBuf<T> {
     }
 }
 
-impl<T> Host<T> for PinnedBuf<T> {
-    fn host_slice(&self, _: Token) -> &[T] {
-        self
-    }
-}
-
-impl<T> HostMut<T> for PinnedBuf<T> {
-    fn host_slice_mut(&mut self, _: Token) -> &mut [T] {
-        self
-    }
-}
-
 impl<T: Copy + Send + 'static> HostSource<T> for PinnedBuf<T> {}
 impl<T: Copy + Send + 'static> HostDestination<T> for PinnedBuf<T> {}
-
-impl<O: StableMemory> Payload for Registered<O> {
-    fn payload_bytes(&self, _: Token) -> usize {
-        size_of_val(&self[..])
-    }
-}
 
 impl<O: StableMemory> Host<O::Item> for Registered<O> {
     fn host_slice(&self, _: Token) -> &[O::Item] {
@@ -161,12 +185,6 @@ impl<O: StableMemory> Host<O::Item> for Registered<O> {
 
     fn is_registered_for(&self, device: &Device, _: Token) -> bool {
         self.has_pin_for(device)
-    }
-}
-
-impl<O: StableMemory<Access = Exclusive>> HostMut<O::Item> for Registered<O> {
-    fn host_slice_mut(&mut self, _: Token) -> &mut [O::Item] {
-        self
     }
 }
 
@@ -190,12 +208,6 @@ impl<T> Payload for Arc<PinnedBuf<T>> {
     }
 }
 
-impl<O: StableMemory> Payload for Arc<Registered<O>> {
-    fn payload_bytes(&self, token: Token) -> usize {
-        (**self).payload_bytes(token)
-    }
-}
-
 impl<T, B: Host<T>> Host<T> for Arc<B>
 where
     Self: Payload,
@@ -210,12 +222,6 @@ where
 }
 
 impl<T, B: HostSource<T> + Sync> HostSource<T> for Arc<B> where Self: Payload {}
-
-impl Payload for () {
-    fn payload_bytes(&self, _: Token) -> usize {
-        0
-    }
-}
 
 impl<B: Payload> Payload for Vec<B> {
     fn payload_bytes(&self, token: Token) -> usize {

@@ -1,4 +1,3 @@
-use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -8,6 +7,7 @@ use crate::error::{Error, ErrorKind, Result, with_retries};
 use crate::os::backoff::Backoff;
 use crate::runtime::{EventOptions, RawEvent, RawStream};
 use crate::sync::unpoisoned;
+use crate::trace::impl_debug;
 
 /// How many events of a kind a device keeps for reuse.
 const SPARE_EVENTS: usize = 1024;
@@ -19,7 +19,7 @@ const SPARE_EVENTS: usize = 1024;
 ///
 /// ```
 /// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
-/// # let stream = cuda_pinned::Stream::new(&gpu)?;
+/// let stream = cuda_pinned::Stream::new(&gpu)?;
 /// let start = stream.record()?;
 /// // Enqueue work here.
 /// let took = stream.record()?.elapsed_since(&start)?;
@@ -67,7 +67,7 @@ impl Event {
         self.poll().is_some()
     }
 
-    /// Waits until the stream has passed this point.
+    /// Waits for the work that was enqueued before this event.
     ///
     /// # Errors
     /// If the GPU faulted.
@@ -272,10 +272,4 @@ impl AsRef<Event> for Event {
     }
 }
 
-impl fmt::Debug for Event {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Event")
-            .field("device", &self.device())
-            .finish_non_exhaustive()
-    }
-}
+impl_debug!([] Event, |this| Event { device: this.device(), .. });

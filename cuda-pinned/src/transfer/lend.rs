@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::thread;
 
 use super::Parking;
+use super::impl_payload;
 use super::sealed::{Host, Payload, Token};
 use super::{Scope, Stream, Submission, Transfer};
 use crate::error::{Failed, Result};
@@ -67,7 +68,7 @@ fn device_loan<T>(submission: &mut Submission<'_>, view: &DeviceView<T>) -> Resu
     })
 }
 
-macro_rules! lend {
+macro_rules! impl_lend {
     ($([$($generics:tt)*] $type:ty: |$this:ident, $submission:ident| $loan:expr;)*) => {$(
         impl<$($generics)*> Lend for $type {
             type Loan = Loan;
@@ -80,7 +81,9 @@ macro_rules! lend {
     )*};
 }
 
-lend! {
+pub(crate) use impl_lend;
+
+impl_lend! {
     [T: Copy] PinnedBuf<T>: |buffer, s| host_loan(s, &raw mut buffer[..], true);
     [T: Copy] &mut [T]: |slice, s| host_loan(s, &raw mut **slice, true);
     [T: Copy] &[T]: |slice, s| host_loan(s, *slice, false);
@@ -95,24 +98,14 @@ lend! {
 }
 
 // Borrows lose nothing when leaked, and the submission counts device memory.
-macro_rules! weightless {
-    ($($type:ty),*) => {$(
-        impl<T> Payload for $type {
-            fn payload_bytes(&self, _: Token) -> usize {
-                0
-            }
-        }
-    )*};
+impl_payload! {
+    [T] &[T]: |_, _| 0;
+    [T] &mut [T]: |_, _| 0;
+    [T] DeviceView<T>: |_, _| 0;
+    [T] DeviceBuf<T>: |_, _| 0;
+    [T] &DeviceView<T>: |_, _| 0;
+    [T] &DeviceBuf<T>: |_, _| 0;
 }
-
-weightless!(
-    &[T],
-    &mut [T],
-    DeviceView<T>,
-    DeviceBuf<T>,
-    &DeviceView<T>,
-    &DeviceBuf<T>
-);
 
 impl<L: Lend> Lend for Vec<L> {
     type Loan = Vec<L::Loan>;
@@ -166,11 +159,11 @@ fn resume<R>(result: Option<thread::Result<R>>) -> Option<R> {
 impl Stream {
     /// Lends `memory` to the work that `borrower` enqueues on this stream, such as a kernel. The
     /// transfer gives it back once the stream has passed that work, and comes with the borrower's
-    /// own result. If the borrower panics, the memory is parked.
+    /// own result. If the borrower panics, the memory is released once that work has ended.
     ///
     /// ```
     /// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
-    /// # let stream = cuda_pinned::Stream::new(&gpu)?;
+    /// let stream = cuda_pinned::Stream::new(&gpu)?;
     /// # fn launch(_: *mut std::ffi::c_void, _: u64, _: u64, _: usize) -> std::io::Result<()> { Ok(()) }
     /// let host = cuda_pinned::alloc::<f32>(&gpu, 256)?;
     /// let dev = cuda_pinned::DeviceBuf::<f32>::zeroed(&gpu, 256)?;
@@ -195,12 +188,10 @@ impl Stream {
             hand_over(submission, memory, borrower, &mut result)
         });
         let result = resume(result);
-        started.map(|transfer| {
-            (
-                transfer,
-                result.expect("the borrower ran before the transfer began"),
-            )
-        })
+        Ok((
+            started?,
+            result.expect("the borrower ran before the transfer began"),
+        ))
     }
 }
 

@@ -18,9 +18,10 @@ mod scope;
 mod stream;
 mod submission;
 
-pub(crate) use endpoints::sealed;
 pub use endpoints::{DeviceDestination, DeviceSource, HostDestination, HostSource};
+pub(crate) use endpoints::{impl_host, impl_payload, sealed};
 pub use event::Event;
+pub(crate) use lend::impl_lend;
 pub use lend::{Lend, Loan};
 pub(crate) use lifecycle::{InFlight, Outcome, SubmitError};
 pub use owned::{EventFuture, Opaque, Readable, Transfer, Upload};

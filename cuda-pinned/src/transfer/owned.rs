@@ -5,7 +5,7 @@ use std::ops::RangeBounds;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
-use std::{fmt, mem, ptr};
+use std::{mem, ptr};
 
 use super::lifecycle::{InFlight, Kept, SubmitError};
 use super::parking::{Parking, TaskWait};
@@ -17,8 +17,9 @@ use super::{
 use crate::error::{Failed, Result};
 use crate::memory::within;
 use crate::runtime::Direction;
+use crate::trace::impl_debug;
 
-/// Marks a [`Transfer`] whose buffer the GPU may be writing, and which so shows nothing of it.
+/// Marks a [`Transfer`] whose buffer the GPU may be writing, so that it cannot be read.
 #[derive(Debug)]
 pub enum Opaque {}
 
@@ -32,8 +33,8 @@ pub type Upload<B> = Transfer<B, Readable>;
 /// Work in flight that owns its buffer `B`, and gives it back from [`wait`](Self::wait) or
 /// `.await`, under any executor.
 ///
-/// Dropping it neither blocks nor cancels the work: its memory, host and device, is parked until
-/// the stream has passed, and then released. Forgetting it leaks that memory.
+/// Dropping it neither blocks nor cancels the work: a background thread keeps its memory, host and
+/// device, and releases it when the work has ended. Forgetting it leaks that memory.
 ///
 /// ```
 /// use cuda_pinned::{DeviceBuf, PinnedBuf, Stream};
@@ -198,11 +199,8 @@ impl<B: Send + 'static, A> Drop for Transfer<B, A> {
                 // Apart, so that a pool can take its block back without freeing device memory.
                 self.event.park_as(parking, buffer, self.bytes);
             }
-            InFlight {
-                event: self.event.clone(),
-                kept: mem::take(&mut self.kept),
-            }
-            .detach();
+            let (event, kept) = (self.event.clone(), mem::take(&mut self.kept));
+            InFlight { event, kept }.detach();
         }
         // Last, since it runs a waker's destructor, which may panic.
         self.watch.disarm(&self.event);
@@ -216,13 +214,7 @@ impl<B: Send + 'static, A> AsRef<Event> for Transfer<B, A> {
     }
 }
 
-impl<B: Send + 'static, A> fmt::Debug for Transfer<B, A> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Transfer")
-            .field("bytes", &self.bytes)
-            .finish_non_exhaustive()
-    }
-}
+impl_debug!([B: Send + 'static, A] Transfer<B, A>, |this| Transfer { bytes: this.bytes, .. });
 
 /// An awaited [`Event`]. It works under any executor, and ends as [`Event::wait`] does.
 #[derive(Debug)]
@@ -242,11 +234,8 @@ impl IntoFuture for Event {
     type IntoFuture = EventFuture;
 
     fn into_future(self) -> EventFuture {
-        let work = InFlight {
-            event: self,
-            kept: Kept::default(),
-        };
-        EventFuture(Transfer::new(work, ()))
+        let (event, kept) = (self, Kept::default());
+        EventFuture(Transfer::new(InFlight { event, kept }, ()))
     }
 }
 

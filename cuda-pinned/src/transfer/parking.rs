@@ -211,7 +211,7 @@ impl Device {
         completion_to_park(self.backend()).release_unfenced(deferred, &|| may_spawn(self));
     }
 
-    /// Releases now, on this thread, the memory of dropped transfers whose stream has passed.
+    /// Releases now, on this thread, the memory of dropped transfers whose work has ended.
     ///
     /// A background thread does the same within about a millisecond, so this is for code that
     /// must know it is done. It does not wait for transfers that are still in flight.

@@ -3,19 +3,20 @@
 use std::marker::PhantomData;
 use std::mem::{self, ManuallyDrop};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::ptr;
 use std::sync::Mutex;
-use std::{fmt, ptr};
 
 use super::lifecycle::{InFlight, SubmitError};
 use super::{DeviceDestination, DeviceSource, Stream, Submission};
 use crate::error::Result;
 use crate::runtime::Direction;
 use crate::sync::unpoisoned;
+use crate::trace::impl_debug;
 
 /// Enqueues work on borrowed memory, inside [`Stream::scope`].
 ///
 /// It takes any slice, so a part of a buffer works as the whole does. Pinned memory is copied
-/// asynchronously and at the speed of the link. Ordinary memory gives the same result, at the
+/// asynchronously and at full PCIe bandwidth. Ordinary memory gives the same result, at the
 /// driver's much lower speed and perhaps before the call returns.
 pub struct Scope<'scope, 'env: 'scope> {
     stream: &'env Stream,
@@ -60,7 +61,7 @@ impl Stream {
     /// type, make `R` a `Result` of it.
     ///
     /// # Aborts
-    /// If a live context will not say whether the work has ended, since a borrow cannot be leaked.
+    /// If CUDA keeps failing to say whether the work has ended: a borrow cannot be leaked.
     pub fn scope<'env, R>(
         &'env self,
         work: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
@@ -148,10 +149,4 @@ impl<'scope> Scope<'scope, '_> {
     }
 }
 
-impl fmt::Debug for Scope<'_, '_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Scope")
-            .field("stream", self.stream)
-            .finish_non_exhaustive()
-    }
-}
+impl_debug!([] Scope<'_, '_>, |this| Scope { stream: this.stream, .. });

@@ -1,13 +1,14 @@
 use std::ffi::c_void;
+use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
-use std::{fmt, ptr};
 
 use super::{Event, Outcome, SubmitError};
 use crate::device::{Cuda, Device};
 use crate::error::{CudaError, Error, ErrorKind, Failed, Result, with_retries};
 use crate::runtime::{EventOptions, RawStream};
 use crate::sync::unpoisoned;
+use crate::trace::impl_debug;
 
 /// How a thread waits for the GPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -130,7 +131,7 @@ impl Stream {
         }
     }
 
-    /// Records an event, with the time, behind the work enqueued so far.
+    /// Records a timing event after the work enqueued so far.
     ///
     /// # Errors
     /// If the GPU faulted, or [`ErrorKind::Capturing`].
@@ -258,11 +259,9 @@ impl Drop for StreamHandle {
         };
         self.owner = owner;
         if self.owner.is_none() {
-            let destroyed = self.device.enter().and_then(|cuda| {
-                // SAFETY: `Stream::new` created it, and this was its last handle.
-                cuda.call("cudaStreamDestroy", |rt| unsafe {
-                    rt.stream_destroy(self.raw)
-                })
+            // SAFETY: `Stream::new` created it, and this was its last handle.
+            let destroyed = self.device.call("cudaStreamDestroy", |rt| unsafe {
+                rt.stream_destroy(self.raw)
             });
             if let Err(error) = destroyed {
                 self.device.report(0, &error);
@@ -273,8 +272,4 @@ impl Drop for StreamHandle {
     }
 }
 
-impl fmt::Debug for Stream {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Stream({:#x} on {:?})", self.raw().0, self.device())
-    }
-}
+impl_debug!([] Stream, |this| "Stream({:#x} on {:?})", this.raw().0, this.device());

@@ -9,6 +9,7 @@ use super::{Event, Stream, WaitMode};
 use crate::device::{Cuda, Device, Lease, Region};
 use crate::error::{Error, ErrorKind, Result, with_retries};
 use crate::memory::{DeviceView, Pinned};
+use crate::trace::impl_debug;
 
 use crate::runtime::{Direction, RawStream, Runtime, Status};
 
@@ -306,13 +307,7 @@ impl Drop for Submission<'_> {
     }
 }
 
-impl std::fmt::Debug for Submission<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Submission")
-            .field("stream", self.stream)
-            .finish_non_exhaustive()
-    }
-}
+impl_debug!([] Submission<'_>, |this| Submission { stream: this.stream, .. });
 
 pub(crate) fn require_equal_lengths(host: usize, device: usize) -> Result<()> {
     if host == device {

@@ -17,7 +17,7 @@ use crate::memory::{Access, Exclusive, Registered, register};
 /// ```
 /// use cuda_pinned::dlpack::{self, Element, Export};
 /// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
-/// # let host = cuda_pinned::alloc::<f32>(&gpu, 6)?;
+/// let host = cuda_pinned::alloc::<f32>(&gpu, 6)?;
 /// let tensor = Export::new().shape(&[2, 3]).buffer(&gpu, host)?; // or `Tensor::from_raw`
 /// assert_eq!(tensor.data_type()?, f32::DATA_TYPE);
 /// // SAFETY: the tensor owns its memory, and nothing else reaches it.

@@ -1,6 +1,5 @@
 //! An imported tensor as pinned memory.
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
@@ -9,8 +8,11 @@ use std::sync::Arc;
 use super::{Element, Tensor};
 use crate::error::{Failed, Result};
 use crate::memory::{Access, Exclusive, Registered, Shared, StableMemory};
+use crate::trace::impl_debug;
 use crate::transfer::sealed::{Host, HostMut, Payload, Token};
-use crate::transfer::{HostDestination, HostSource, Lend, Loan, Submission};
+use crate::transfer::{
+    HostDestination, HostSource, Lend, Loan, Submission, impl_host, impl_lend, impl_payload,
+};
 
 /// A tensor, as the owner of its elements.
 pub(super) struct Held<T, A> {
@@ -109,63 +111,23 @@ impl<T: Element> AsMut<[T]> for Imported<T, Exclusive> {
     }
 }
 
-impl<T: Element, A: Access> fmt::Debug for Imported<T, A> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Imported")
-            .field("ptr", &self.as_ptr())
-            .field("shape", &self.shape)
-            .finish()
-    }
+impl_debug!([T: Element, A: Access] Imported<T, A>, |this|
+    Imported { ptr: this.as_ptr(), shape: this.shape });
+
+impl_payload! {
+    [T: Element, A: Access] Imported<T, A>: |this, token| this.memory.payload_bytes(token);
+    [T: Element, A: Access] Arc<Imported<T, A>>: |this, token| this.memory.payload_bytes(token);
 }
 
-impl<T: Element, A: Access> Payload for Imported<T, A> {
-    fn payload_bytes(&self, token: Token) -> usize {
-        self.memory.payload_bytes(token)
-    }
-}
-
-impl<T: Element, A: Access> Payload for Arc<Imported<T, A>> {
-    fn payload_bytes(&self, token: Token) -> usize {
-        self.memory.payload_bytes(token)
-    }
-}
-
-impl<T: Element, A: Access> Host<T> for Imported<T, A> {
-    fn host_slice(&self, _: Token) -> &[T] {
-        self
-    }
-}
-
-impl<T: Element> HostMut<T> for Imported<T, Exclusive> {
-    fn host_slice_mut(&mut self, _: Token) -> &mut [T] {
-        self
-    }
-}
+impl_host!([T: Element, A: Access] Host<T> for Imported<T, A>: Self::as_ref);
+impl_host!([T: Element] HostMut<T> for Imported<T, Exclusive>: Self::as_mut);
 
 impl<T: Element, A: Access + 'static> HostSource<T> for Imported<T, A> {}
 impl<T: Element> HostDestination<T> for Imported<T, Exclusive> {}
 
-impl<T: Element> Lend for Imported<T, Exclusive> {
-    type Loan = Loan;
-
-    fn loan(&mut self, submission: &mut Submission<'_>) -> Result<Loan> {
-        self.memory.loan(submission)
-    }
-}
-
-// Lent as a shared slice, because a pin that was there already may allow writing.
-impl<T: Element> Lend for Imported<T, Shared> {
-    type Loan = Loan;
-
-    fn loan(&mut self, submission: &mut Submission<'_>) -> Result<Loan> {
-        (&self[..]).loan(submission)
-    }
-}
-
-impl<T: Element, A: Access> Lend for Arc<Imported<T, A>> {
-    type Loan = Loan;
-
-    fn loan(&mut self, submission: &mut Submission<'_>) -> Result<Loan> {
-        (&self[..]).loan(submission)
-    }
+impl_lend! {
+    [T: Element] Imported<T, Exclusive>: |this, s| this.memory.loan(s);
+    // Lent as a shared slice, because a pin that was there already may allow writing.
+    [T: Element] Imported<T, Shared>: |this, s| (&this[..]).loan(s);
+    [T: Element, A: Access] Arc<Imported<T, A>>: |this, s| (&this[..]).loan(s);
 }

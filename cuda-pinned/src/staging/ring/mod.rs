@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, ptr, slice};
+use std::{ptr, slice};
 
 use bytemuck::Pod;
 use slots::{Slots, TakenSlot};
@@ -16,6 +16,7 @@ use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::memory::{AllocOptions, layout_of};
 use crate::os::{SMALL_PAGE, backoff::Backoff};
 use crate::runtime::Direction;
+use crate::trace::impl_debug;
 use crate::transfer::sealed::Token;
 use crate::transfer::{DeviceDestination, Event, Stream, Submission};
 
@@ -127,16 +128,7 @@ impl<T> Clone for Ring<T> {
     }
 }
 
-impl<T> fmt::Debug for Ring<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "Ring({} slots of {} elements)",
-            self.slots.count(),
-            self.slot_len
-        )
-    }
-}
+impl_debug!([T] Ring<T>, |this| "Ring({} slots of {} elements)", this.slots.count(), this.slot_len);
 
 /// One slot of a [`Ring`]. It derefs to a slice, and goes back to the ring if it is dropped.
 pub struct Slot<T> {
@@ -227,8 +219,4 @@ impl<T: Pod> AsMut<[T]> for Slot<T> {
     }
 }
 
-impl<T> fmt::Debug for Slot<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Slot({} elements)", self.len)
-    }
-}
+impl_debug!([T] Slot<T>, |this| "Slot({} elements)", this.len);
