@@ -183,7 +183,8 @@ impl<'a> UploadJob<'a> {
         self
     }
 
-    /// Adds as many bytes of `reader` as fill `destination`. The calling thread reads them straight into pinned memory, and no byte beyond them.
+    /// Adds as many bytes of `reader` as fill `destination`. The calling thread reads them straight
+    /// into pinned memory, and no byte beyond them.
     pub fn reader<T: Pod>(
         &mut self,
         reader: impl Read + 'a,

@@ -190,8 +190,8 @@ impl<F: Fence> Completion<F> {
         drop((action, waker));
     }
 
-    /// Drops `deferred` once `fence` is no longer pending. Without a thread it stays until one starts
-    /// or [`reclaim`](Self::reclaim) finds it.
+    /// Drops `deferred` once `fence` is no longer pending. Without a thread it stays until one
+    /// starts or [`reclaim`](Self::reclaim) finds it.
     pub fn release_at(self: &Arc<Self>, fence: &F, deferred: Deferred) {
         self.add(fence, Action::Release(deferred));
     }

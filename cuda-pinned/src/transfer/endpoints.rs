@@ -231,6 +231,9 @@ impl<B: Payload> Payload for Vec<B> {
     }
 
     fn park(&mut self, parking: &mut Parking) {
+        if self.is_empty() {
+            parking.add_unpooled();
+        }
         self.iter_mut().for_each(|buffer| buffer.park(parking));
     }
 }

@@ -1,8 +1,8 @@
 //! Worker threads.
 //!
 //! The thread that owns a job, its leader, borrows a [`Crew`] for it and posts tasks to that
-//! crew's [`TaskQueue`](queue::TaskQueue). It can run every task itself, so the job ends even if no worker
-//! ever comes. Crews are kept between jobs, and their workers sleep.
+//! crew's [`TaskQueue`](queue::TaskQueue). It can run every task itself, so the job ends even if no
+//! worker ever comes. Crews are kept between jobs, and their workers sleep.
 
 mod crew;
 mod placement;

@@ -191,7 +191,7 @@ impl<T: Pod> Deref for Slot<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: the lease has room for `len` aligned elements, and this ring has held nothing
+        // SAFETY: the slot has room for `len` aligned elements, and this ring has held nothing
         // but zeroes and `T`s.
         unsafe {
             slice::from_raw_parts(ptr::with_exposed_provenance(self.taken.address()), self.len)
@@ -202,7 +202,7 @@ impl<T: Pod> Deref for Slot<T> {
 impl<T: Pod> DerefMut for Slot<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         let elements = ptr::with_exposed_provenance_mut(self.taken.address());
-        // SAFETY: as in `deref`, and a leased slot is in no one else's hands and not in flight.
+        // SAFETY: as in `deref`, and a taken slot is in no one else's hands and not in flight.
         unsafe { slice::from_raw_parts_mut(elements, self.len) }
     }
 }
