@@ -11,7 +11,7 @@ use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::memory::{AllocOptions, PinnedBuf};
 use crate::trace::impl_debug;
 
-use crate::transfer::sealed::{Host, HostMut, Payload, Token};
+use crate::transfer::sealed::{Cargo, Host, HostMut, Token};
 use crate::transfer::{
     HostDestination, HostSource, Lend, Loan, Parking, Submission, impl_host, impl_lend,
 };
@@ -223,9 +223,9 @@ impl<P: Pod, B: StorageMut> Image<Layout<P>, B> {
 impl_debug!([L: std::fmt::Debug, B: std::fmt::Debug] Image<L, B>, |this|
     Image { layout: this.layout, storage: this.storage });
 
-impl<L, B: Storage> Payload for Image<L, B> {
-    fn payload_bytes(&self, token: Token) -> usize {
-        self.storage.payload_bytes(token)
+impl<L, B: Storage> Cargo for Image<L, B> {
+    fn cargo_bytes(&self, token: Token) -> usize {
+        self.storage.cargo_bytes(token)
     }
 
     fn park(&mut self, parking: &mut Parking) {

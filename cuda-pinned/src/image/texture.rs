@@ -18,9 +18,9 @@ use crate::memory::PinnedBuf;
 use crate::runtime::image::{RawTexture, TextureRequest};
 use crate::trace::impl_debug;
 
-use crate::transfer::sealed::{Host, HostMut, Payload, Token};
+use crate::transfer::sealed::{Cargo, Host, HostMut, Token};
 use crate::transfer::{
-    HostDestination, HostSource, Lend, Parking, Submission, impl_host, impl_payload,
+    HostDestination, HostSource, Lend, Parking, Submission, impl_cargo, impl_host,
 };
 
 /// One plane of a lent [`Texture`], as a kernel sees it.
@@ -329,7 +329,7 @@ impl<L: Planes, B: Storage> Deref for Texture<L, B> {
 impl<L: Planes, B: Storage> Drop for Texture<L, B> {
     fn drop(&mut self) {
         if let Err(error) = self.destroy_objects() {
-            let bytes = self.payload_bytes(Token(()));
+            let bytes = self.cargo_bytes(Token(()));
             mem::forget(self.image.take());
             self.device.report(bytes, &error.with_bytes(bytes));
         }
@@ -339,9 +339,9 @@ impl<L: Planes, B: Storage> Drop for Texture<L, B> {
 impl_debug!([L: Planes, B: Storage] Texture<L, B>, |this|
     Texture { device: this.device, layout: this.layout(), .. });
 
-impl<L: Planes, B: Storage> Payload for Texture<L, B> {
-    fn payload_bytes(&self, token: Token) -> usize {
-        (**self).payload_bytes(token)
+impl<L: Planes, B: Storage> Cargo for Texture<L, B> {
+    fn cargo_bytes(&self, token: Token) -> usize {
+        (**self).cargo_bytes(token)
     }
 
     fn park(&mut self, parking: &mut Parking) {
@@ -349,9 +349,9 @@ impl<L: Planes, B: Storage> Payload for Texture<L, B> {
     }
 }
 
-impl<L: Planes, B: Storage> Payload for Arc<Texture<L, B>> {
-    fn payload_bytes(&self, token: Token) -> usize {
-        (**self).payload_bytes(token)
+impl<L: Planes, B: Storage> Cargo for Arc<Texture<L, B>> {
+    fn cargo_bytes(&self, token: Token) -> usize {
+        (**self).cargo_bytes(token)
     }
 
     fn park(&mut self, parking: &mut Parking) {
@@ -362,7 +362,7 @@ impl<L: Planes, B: Storage> Payload for Arc<Texture<L, B>> {
     }
 }
 
-impl_payload! { [L: Planes, B: Storage] &Texture<L, B>: |_, _| 0; }
+impl_cargo! { [L: Planes, B: Storage] &Texture<L, B>: |_, _| 0; }
 
 impl_host!([L: Planes, B: Storage] Host<u8> for Texture<L, B>: Image::as_bytes);
 impl_host!([L: Planes, B: StorageMut] HostMut<u8> for Texture<L, B>: Self::as_bytes_mut);

@@ -12,7 +12,7 @@ use crate::memory::{AllocOptions, PinnedBuf};
 use crate::os::SMALL_PAGE;
 use crate::pool::{Pool, PoolRegion};
 use crate::transfer::Parking;
-use crate::transfer::sealed::{Payload, Token};
+use crate::transfer::sealed::{Cargo, Token};
 
 #[repr(align(4096))]
 pub(super) struct Page(#[expect(dead_code, reason = "used by address")] [u8; SMALL_PAGE]);
@@ -46,9 +46,9 @@ impl StagingBlock {
     }
 }
 
-impl Payload for StagingBlock {
+impl Cargo for StagingBlock {
     /// A block that is leaked keeps its whole slab pinned.
-    fn payload_bytes(&self, _: Token) -> usize {
+    fn cargo_bytes(&self, _: Token) -> usize {
         match self.memory {
             Memory::Pinned(_, slab) => slab,
             Memory::Ordinary(_) => self.bytes,

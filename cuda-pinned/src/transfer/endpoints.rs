@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::memory::{
     AssumeValid, DeviceBuf, DeviceView, Exclusive, PinnedBuf, Registered, StableMemory,
 };
-use sealed::{Bind, Host, HostMut, Payload, Token, Valid, Writable};
+use sealed::{Bind, Cargo, Host, HostMut, Token, Valid, Writable};
 
 pub(crate) mod sealed {
     use super::*;
@@ -22,9 +22,9 @@ pub(crate) mod sealed {
     pub struct Token(pub(crate) ());
 
     /// What an owned transfer can carry.
-    pub trait Payload {
+    pub trait Cargo {
         /// What a leak of this would lose.
-        fn payload_bytes(&self, _: Token) -> usize;
+        fn cargo_bytes(&self, _: Token) -> usize;
 
         /// Hears that its transfer was dropped. Adds each of its buffers to `parking`.
         fn park(&mut self, parking: &mut Parking) {
@@ -33,7 +33,7 @@ pub(crate) mod sealed {
     }
 
     /// Elements that stay where they are, and unwritten, when the value is moved or shared.
-    pub trait Host<T>: Payload {
+    pub trait Host<T>: Cargo {
         fn host_slice(&self, _: Token) -> &[T];
 
         /// Whether this owns a registration that `device` can know of. Others can pin shared
@@ -122,11 +122,11 @@ pub trait DeviceDestination<T>: Bind<T> + Writable<T> {}
 )]
 pub trait DeviceSource<T>: Bind<T> + Valid<T> {}
 
-/// `Payload` for types that hold no pool's memory, from the bytes that a leak would lose.
-macro_rules! impl_payload {
+/// `Cargo` for types that hold no pool's memory, from the bytes that a leak would lose.
+macro_rules! impl_cargo {
     ($([$($generics:tt)*] $type:ty: |$this:tt, $token:tt| $bytes:expr;)*) => {$(
-        impl<$($generics)*> Payload for $type {
-            fn payload_bytes(&self, $token: Token) -> usize {
+        impl<$($generics)*> Cargo for $type {
+            fn cargo_bytes(&self, $token: Token) -> usize {
                 let $this = self;
                 $bytes
             }
@@ -152,9 +152,9 @@ macro_rules! impl_host {
     };
 }
 
-pub(crate) use {impl_host, impl_payload};
+pub(crate) use {impl_cargo, impl_host};
 
-impl_payload! {
+impl_cargo! {
     [] (): |_, _| 0;
     [O: StableMemory] Registered<O>: |memory, _| size_of_val(&memory[..]);
     [O: StableMemory] Arc<Registered<O>>: |memory, _| size_of_val(&memory[..]);
@@ -164,8 +164,8 @@ impl_host!([T] Host<T> for PinnedBuf<T>: Self::as_ref);
 impl_host!([T] HostMut<T> for PinnedBuf<T>: Self::as_mut);
 impl_host!([O: StableMemory<Access = Exclusive>] HostMut<O::Item> for Registered<O>: Self::as_mut);
 
-impl<T> Payload for PinnedBuf<T> {
-    fn payload_bytes(&self, _: Token) -> usize {
+impl<T> Cargo for PinnedBuf<T> {
+    fn cargo_bytes(&self, _: Token) -> usize {
         size_of_val(&self[..])
     }
 
@@ -195,9 +195,9 @@ impl<O> HostDestination<O::Item> for Registered<O> where
 {
 }
 
-impl<T> Payload for Arc<PinnedBuf<T>> {
-    fn payload_bytes(&self, token: Token) -> usize {
-        (**self).payload_bytes(token)
+impl<T> Cargo for Arc<PinnedBuf<T>> {
+    fn cargo_bytes(&self, token: Token) -> usize {
+        (**self).cargo_bytes(token)
     }
 
     fn park(&mut self, parking: &mut Parking) {
@@ -210,7 +210,7 @@ impl<T> Payload for Arc<PinnedBuf<T>> {
 
 impl<T, B: Host<T>> Host<T> for Arc<B>
 where
-    Self: Payload,
+    Self: Cargo,
 {
     fn host_slice(&self, token: Token) -> &[T] {
         (**self).host_slice(token)
@@ -221,12 +221,12 @@ where
     }
 }
 
-impl<T, B: HostSource<T> + Sync> HostSource<T> for Arc<B> where Self: Payload {}
+impl<T, B: HostSource<T> + Sync> HostSource<T> for Arc<B> where Self: Cargo {}
 
-impl<B: Payload> Payload for Vec<B> {
-    fn payload_bytes(&self, token: Token) -> usize {
+impl<B: Cargo> Cargo for Vec<B> {
+    fn cargo_bytes(&self, token: Token) -> usize {
         self.iter().fold(0, |sum, buffer| {
-            sum.saturating_add(buffer.payload_bytes(token))
+            sum.saturating_add(buffer.cargo_bytes(token))
         })
     }
 

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::thread;
 
 use super::Parking;
-use super::impl_payload;
-use super::sealed::{Host, Payload, Token};
+use super::impl_cargo;
+use super::sealed::{Cargo, Host, Token};
 use super::{Scope, Stream, Submission, Transfer};
 use crate::error::{Failed, Result};
 use crate::memory::{DeviceBuf, DeviceView, PinnedBuf, Registered, StableMemory};
@@ -29,7 +29,7 @@ pub struct Loan {
 
 /// What [`Stream::lend`] and [`Scope::lend`] take: pinned buffers and slices of them, device
 /// memory, and tuples and vectors of those. Sealed.
-pub trait Lend: Payload {
+pub trait Lend: Cargo {
     /// What the borrower gets: a [`Loan`], or a tuple or vector of them.
     type Loan;
 
@@ -98,7 +98,7 @@ impl_lend! {
 }
 
 // Borrows lose nothing when leaked, and the submission counts device memory.
-impl_payload! {
+impl_cargo! {
     [T] &[T]: |_, _| 0;
     [T] &mut [T]: |_, _| 0;
     [T] DeviceView<T>: |_, _| 0;
@@ -117,9 +117,9 @@ impl<L: Lend> Lend for Vec<L> {
 
 macro_rules! tuples {
     ($(($($name:ident $index:tt),*))*) => {$(
-        impl<$($name: Payload),*> Payload for ($($name,)*) {
-            fn payload_bytes(&self, token: Token) -> usize {
-                0usize $(.saturating_add(self.$index.payload_bytes(token)))*
+        impl<$($name: Cargo),*> Cargo for ($($name,)*) {
+            fn cargo_bytes(&self, token: Token) -> usize {
+                0usize $(.saturating_add(self.$index.cargo_bytes(token)))*
             }
 
             fn park(&mut self, parking: &mut Parking) {

@@ -19,7 +19,7 @@ mod stream;
 mod submission;
 
 pub use endpoints::{DeviceDestination, DeviceSource, HostDestination, HostSource};
-pub(crate) use endpoints::{impl_host, impl_payload, sealed};
+pub(crate) use endpoints::{impl_cargo, impl_host, sealed};
 pub use event::Event;
 pub(crate) use lend::impl_lend;
 pub use lend::{Lend, Loan};

@@ -9,7 +9,7 @@ use std::{mem, ptr};
 
 use super::lifecycle::{InFlight, Kept, SubmitError};
 use super::parking::{Parking, TaskWait};
-use super::sealed::{Payload, Token};
+use super::sealed::{Cargo, Token};
 use super::{
     DeviceDestination, DeviceSource, Event, HostDestination, HostSource, Outcome, Stream,
     Submission,
@@ -66,7 +66,7 @@ impl<B: Send + 'static, A> Transfer<B, A> {
         enqueue: impl FnOnce(&mut Submission<'a>, &mut B) -> Result<()>,
     ) -> Result<Self, Failed<B>>
     where
-        B: Payload,
+        B: Cargo,
     {
         // Declared after `buffer`, so a panic waits for the stream before it drops the buffer.
         let mut submission = Submission::new(stream);
@@ -81,14 +81,14 @@ impl<B: Send + 'static, A> Transfer<B, A> {
         buffer: B,
     ) -> Result<Self, Failed<B>>
     where
-        B: Payload,
+        B: Cargo,
     {
         let device = submission.device();
         match submission.finish(enqueued) {
             Ok(in_flight) => Ok(Self::new(in_flight, buffer)),
             Err(SubmitError::Settled(error)) => Err(Failed::returning(error, buffer)),
             Err(SubmitError::Unsettled(error)) => {
-                device.count_leak(buffer.payload_bytes(Token(())));
+                device.count_leak(buffer.cargo_bytes(Token(())));
                 mem::forget(buffer);
                 Err(Failed::leaked(error))
             }
@@ -97,9 +97,9 @@ impl<B: Send + 'static, A> Transfer<B, A> {
 
     fn new(InFlight { event, kept }: InFlight, buffer: B) -> Self
     where
-        B: Payload,
+        B: Cargo,
     {
-        let bytes = buffer.payload_bytes(Token(()));
+        let bytes = buffer.cargo_bytes(Token(()));
         let (buffer, watch) = (Some(buffer), TaskWait::default());
         Self {
             event,

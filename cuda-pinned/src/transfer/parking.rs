@@ -195,19 +195,15 @@ pub(crate) fn reclaim_for_pool(device: &Device, pool: PoolId) {
 }
 
 impl Device {
-    /// Lets go of `payload`, which no work uses, for a caller that must not stall. Its pool, if it
+    /// Lets go of `cargo`, which no work uses, for a caller that must not stall. Its pool, if it
     /// has one, can take it back at once. After a fork and at exit it is leaked.
     #[cfg(feature = "dlpack")]
-    pub(crate) fn release_elsewhere(
-        &self,
-        mut payload: impl super::sealed::Payload + Send + 'static,
-    ) {
+    pub(crate) fn release_elsewhere(&self, mut cargo: impl super::sealed::Cargo + Send + 'static) {
         if self.is_forked_or_exiting() {
-            self.count_leak(payload.payload_bytes(super::sealed::Token(())));
-            return std::mem::forget(payload);
+            self.count_leak(cargo.cargo_bytes(super::sealed::Token(())));
+            return std::mem::forget(cargo);
         }
-        let deferred =
-            Parking::of(&mut payload, |payload, to| payload.park(to)).defer(Box::new(payload));
+        let deferred = Parking::of(&mut cargo, |cargo, to| cargo.park(to)).defer(Box::new(cargo));
         completion_to_park(self.backend()).release_unfenced(deferred, &|| may_spawn(self));
     }
 

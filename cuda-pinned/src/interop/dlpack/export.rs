@@ -11,7 +11,7 @@ use crate::device::Device;
 use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::sync::contain;
 use crate::transfer::HostDestination;
-use crate::transfer::sealed::{Payload, Token};
+use crate::transfer::sealed::{Cargo, Token};
 
 /// How to present pinned memory as a [`Tensor`]. By default: versioned, `kDLCPU`, and all of the
 /// memory in one dimension.
@@ -244,7 +244,7 @@ struct Exported<B> {
 
 /// # Safety
 /// `managed` is null, or a leaked `Box<Exported<B>>` that is not used again.
-unsafe extern "C" fn delete<B: Payload + Send + 'static>(managed: *mut c_void) {
+unsafe extern "C" fn delete<B: Cargo + Send + 'static>(managed: *mut c_void) {
     if managed.is_null() {
         return;
     }

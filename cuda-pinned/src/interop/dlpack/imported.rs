@@ -9,9 +9,9 @@ use super::{Element, Tensor};
 use crate::error::{Failed, Result};
 use crate::memory::{Access, Exclusive, Registered, Shared, StableMemory};
 use crate::trace::impl_debug;
-use crate::transfer::sealed::{Host, HostMut, Payload, Token};
+use crate::transfer::sealed::{Cargo, Host, HostMut, Token};
 use crate::transfer::{
-    HostDestination, HostSource, Lend, Loan, Submission, impl_host, impl_lend, impl_payload,
+    HostDestination, HostSource, Lend, Loan, Submission, impl_cargo, impl_host, impl_lend,
 };
 
 /// A tensor, as the owner of its elements.
@@ -114,9 +114,9 @@ impl<T: Element> AsMut<[T]> for Imported<T, Exclusive> {
 impl_debug!([T: Element, A: Access] Imported<T, A>, |this|
     Imported { ptr: this.as_ptr(), shape: this.shape });
 
-impl_payload! {
-    [T: Element, A: Access] Imported<T, A>: |this, token| this.memory.payload_bytes(token);
-    [T: Element, A: Access] Arc<Imported<T, A>>: |this, token| this.memory.payload_bytes(token);
+impl_cargo! {
+    [T: Element, A: Access] Imported<T, A>: |this, token| this.memory.cargo_bytes(token);
+    [T: Element, A: Access] Arc<Imported<T, A>>: |this, token| this.memory.cargo_bytes(token);
 }
 
 impl_host!([T: Element, A: Access] Host<T> for Imported<T, A>: Self::as_ref);
