@@ -4,7 +4,7 @@
 //
 // Each piece is cut into tiles, and the warps take the tiles of all pieces in turn, so a large piece
 // is shared out and a tiny one costs a single turn. Tiles are laid over the host address, because
-// the link is the slow side: it sees aligned 16-byte words in whole cache lines, and the device side
+// PCIe is the slow side: it sees aligned 16-byte words in whole cache lines, and the device side
 // takes whatever alignment is left.
 //
 // src/runtime/gather.rs has the same constants and layout. gather_test.cpp runs this file on a CPU.
