@@ -22,53 +22,60 @@ pub(crate) fn with_retries<T>(mut call: impl FnMut() -> Result<T>) -> Result<T> 
 }
 
 /// The cause of an [`Error`], for code that reacts to it.
+///
+/// Each kind has a number that never changes, for bindings to pass on. New kinds get new numbers.
+/// Zero is a kind too, and does not mean success.
+///
+/// ```
+/// assert_eq!(cuda_pinned::ErrorKind::OutOfMemory as u32, 2);
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// No usable libcudart was found. The message lists what was tried.
-    NotInstalled,
+    NotInstalled = 0,
     /// A CUDA call failed for a reason with no kind of its own. See [`Error::cuda`].
-    Cuda,
+    Cuda = 1,
     /// The host or the device has too little free memory.
-    OutOfMemory,
+    OutOfMemory = 2,
     /// A pool has no room under its limit. Freeing some of its buffers makes room.
-    PoolFull,
+    PoolFull = 3,
     /// The request could never be met: its size overflows or passes a fixed limit.
-    TooLarge,
+    TooLarge = 4,
     /// An argument makes no sense. The message names it.
-    InvalidArgument,
+    InvalidArgument = 5,
     /// The two sides of a copy differ in length.
-    LengthMismatch,
+    LengthMismatch = 6,
     /// A tensor's elements are not of the type that was asked for.
-    TypeMismatch,
+    TypeMismatch = 7,
     /// A tensor's elements do not follow one another in row-major order.
-    NotContiguous,
+    NotContiguous = 8,
     /// A range does not lie within its buffer.
-    OutOfBounds,
+    OutOfBounds = 9,
     /// Two pieces of one call would write the same memory.
-    Overlap,
+    Overlap = 10,
     /// An address or a size is not a multiple of what it must be.
-    Misaligned,
+    Misaligned = 11,
     /// The destination of a copy is read-only.
-    ReadOnly,
+    ReadOnly = 12,
     /// The call needs memory that is pinned for its device.
-    NotPinned,
+    NotPinned = 13,
     /// A stream, an event or memory belongs to another device or context.
-    WrongDevice,
+    WrongDevice = 14,
     /// The stream is capturing a graph, which would run the work later and unwatched.
-    Capturing,
+    Capturing = 15,
     /// The stream handle means different streams on different threads.
-    AmbiguousStream,
+    AmbiguousStream = 16,
     /// The process is a forked child, where CUDA does not work.
-    Forked,
+    Forked = 17,
     /// The device or this CUDA version cannot do it.
-    Unsupported,
+    Unsupported = 18,
     /// The deadline passed.
-    TimedOut,
+    TimedOut = 19,
     /// The caller stopped the job.
-    Cancelled,
+    Cancelled = 20,
     /// A call into the OS, a reader or a writer failed. See [`Error::io`].
-    Io,
+    Io = 21,
 }
 
 /// A failure: what was tried, with which size, why it failed and what to do.
@@ -281,5 +288,41 @@ impl From<Error> for io::Error {
             (None, _) => io::ErrorKind::Other,
         };
         Self::new(kind, error)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::ErrorKind::*;
+
+    #[test]
+    fn kinds_keep_their_numbers() {
+        let kinds = [
+            NotInstalled,
+            Cuda,
+            OutOfMemory,
+            PoolFull,
+            TooLarge,
+            InvalidArgument,
+            LengthMismatch,
+            TypeMismatch,
+            NotContiguous,
+            OutOfBounds,
+            Overlap,
+            Misaligned,
+            ReadOnly,
+            NotPinned,
+            WrongDevice,
+            Capturing,
+            AmbiguousStream,
+            Forked,
+            Unsupported,
+            TimedOut,
+            Cancelled,
+            Io,
+        ];
+        for (kind, number) in kinds.into_iter().zip(0..) {
+            assert_eq!(kind as u32, number, "{kind:?}");
+        }
     }
 }
