@@ -2,6 +2,7 @@
 
 mod allocation;
 mod borrowed;
+mod chunks;
 mod device_buf;
 mod device_view;
 mod flags;

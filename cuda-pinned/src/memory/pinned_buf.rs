@@ -6,6 +6,7 @@ use std::ptr::{self, NonNull};
 use std::slice;
 
 use super::AllocOptions;
+use super::chunks::Share;
 use crate::device::Device;
 use crate::error::{Error, Failed, Result};
 use crate::os;
@@ -30,6 +31,11 @@ pub(crate) trait Release: Send + Sync {
 
     /// Hears that its transfer was dropped, and that it now waits for the stream.
     fn parked(&mut self) {}
+
+    /// The size of the buffer that this is a part of, if it is one.
+    fn whole_bytes(&self) -> Option<usize> {
+        None
+    }
 }
 
 /// An owned buffer of pinned host memory. It derefs to a slice.
@@ -103,6 +109,47 @@ impl<T> PinnedBuf<T> {
             self.memory = Some(memory);
             Failed::returning(error, self)
         })
+    }
+
+    /// Splits the buffer into owned parts of `len` elements, of which the last may be short. It
+    /// copies nothing and makes no CUDA call.
+    ///
+    /// Each part is a buffer in its own right, aligned for `T`. The memory is released, or returns
+    /// to its pool, with the last of them.
+    ///
+    /// ```
+    /// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
+    /// let parts = cuda_pinned::PinnedBuf::from_slice(&gpu, &[1, 2, 3, 4, 5])?.into_chunks(2);
+    /// assert_eq!((parts.len(), &parts[2][..]), (3, &[5][..]));
+    /// # Ok::<(), cuda_pinned::Error>(())
+    /// ```
+    ///
+    /// # Panics
+    /// If `len` is zero, as [`slice::chunks`] does.
+    #[track_caller]
+    pub fn into_chunks(mut self, len: usize) -> Vec<Self> {
+        assert!(len > 0, "a chunk must have at least one element");
+        let (count, bytes) = (self.len.div_ceil(len), self.bytes_kept());
+        let mut parts = Vec::with_capacity(count);
+        if count <= 1 {
+            parts.extend((count == 1).then_some(self));
+            return parts;
+        }
+        let mut shares = (self.memory.take()).map(|memory| Share::split(memory, bytes, count));
+        parts.extend((0..self.len).step_by(len).map(|start| Self {
+            // SAFETY: `start` lies within the buffer, and no two parts share an element.
+            ptr: unsafe { self.ptr.add(start) },
+            len: len.min(self.len - start),
+            memory: shares.as_mut().and_then(Iterator::next),
+            owns: PhantomData,
+        }));
+        parts
+    }
+
+    /// What a leak of this would lose: for a part, the whole buffer.
+    pub(crate) fn bytes_kept(&self) -> usize {
+        let whole = self.memory.as_ref().and_then(|memory| memory.whole_bytes());
+        whole.unwrap_or(self.len * size_of::<T>())
     }
 
     pub(crate) fn pool(&self) -> Option<PoolId> {
