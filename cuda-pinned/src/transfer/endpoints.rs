@@ -166,7 +166,7 @@ impl_host!([O: StableMemory<Access = Exclusive>] HostMut<O::Item> for Registered
 
 impl<T> Cargo for PinnedBuf<T> {
     fn cargo_bytes(&self, _: Token) -> usize {
-        size_of_val(&self[..])
+        self.bytes_kept()
     }
 
     fn park(&mut self, parking: &mut Parking) {
