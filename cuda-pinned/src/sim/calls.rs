@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::{io, ptr};
 
 use super::machine::Class::{Enqueues, Plain, SpoilsCapture};
-use super::machine::{Locked, Machine, new_handle};
+use super::machine::{Locked, Machine};
 use super::memory::Kind;
-use super::queue::{Event, Marker, Work};
+use super::queue::{Marker, Work};
 use crate::error::CudaError;
 use crate::runtime::image::{Copy2d, RawTexture, TextureRequest};
 use crate::runtime::{
@@ -404,15 +404,7 @@ impl Runtime for Simulator {
     fn event_create(&self, options: EventOptions) -> Status<RawEvent> {
         self.0
             .call("cudaEventCreateWithFlags", Plain, |state, context| {
-                let handle = RawEvent(new_handle());
-                let event = Event {
-                    context,
-                    timed: options.timed,
-                    recorded: None,
-                    captured: None,
-                };
-                state.events.insert(handle, event);
-                Ok(handle)
+                Ok(state.create_event(context, options.timed))
             })
     }
 
@@ -427,17 +419,7 @@ impl Runtime for Simulator {
     unsafe fn event_record(&self, event: RawEvent, stream: RawStream) -> Status {
         self.0.call("cudaEventRecord", Enqueues, |state, context| {
             let stream = state.resolve(context, stream)?;
-            let owner = state.event(event)?.context;
-            if state.streams[&stream].context != owner {
-                return Err(CudaError::InvalidResourceHandle);
-            }
-            let marker = Arc::new(Marker::default());
-            state.enqueue(stream, Work::Mark(marker.clone()))?;
-            let capture = state.streams[&stream].capture;
-            let event = state.event(event)?;
-            event.recorded = Some(marker);
-            event.captured = capture.map(|capture| capture.origin);
-            Ok(())
+            state.record_event(event, stream)
         })
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::context::{Capture, ThreadKey};
 use super::machine::{Locked, Machine};
 use crate::error::{CudaError, Error, Result};
-use crate::runtime::{RawContext, RawStream, Status};
+use crate::runtime::{RawContext, RawEvent, RawStream, Status};
 use crate::trace::impl_debug;
 
 /// Plays another library on a simulated machine, from [`Sim::foreign`](super::Sim::foreign).
@@ -122,6 +122,49 @@ impl Foreign<'_> {
         })
     }
 
+    /// Creates an event in a context, and gives its `cudaEvent_t`.
+    ///
+    /// # Errors
+    ///
+    /// The context is unknown or has faulted.
+    pub fn create_event(self, context: usize) -> Result<*mut c_void> {
+        self.call("cudaEventCreateWithFlags", |state| {
+            state.alive(RawContext(context))?;
+            let event = state.create_event(RawContext(context), true);
+            state.foreign_events.insert(event);
+            Ok(ptr::without_provenance_mut(event.0))
+        })
+    }
+
+    /// `cudaEventRecord`, for an event from [`create_event`](Self::create_event).
+    ///
+    /// # Errors
+    ///
+    /// A handle is not live or is another event's, or the two are of different contexts.
+    pub fn record_event(self, event: *mut c_void, stream: *mut c_void) -> Result<()> {
+        let event = RawEvent(event.addr());
+        self.call("cudaEventRecord", |state| {
+            let context = state.foreign_event(event)?;
+            let stream = state.resolve(context, RawStream(stream.addr()))?;
+            state.record_event(event, stream)
+        })
+    }
+
+    /// `cudaEventDestroy`, for an event from [`create_event`](Self::create_event).
+    ///
+    /// # Errors
+    ///
+    /// The handle is not live, or is another event's.
+    pub fn destroy_event(self, event: *mut c_void) -> Result<()> {
+        let event = RawEvent(event.addr());
+        self.call("cudaEventDestroy", |state| {
+            state.foreign_event(event)?;
+            state.events.remove(&event);
+            state.foreign_events.remove(&event);
+            Ok(())
+        })
+    }
+
     /// Allocates device memory in a context.
     ///
     /// # Errors
@@ -152,17 +195,15 @@ impl Foreign<'_> {
         })
     }
 
-    /// `cudaStreamBeginCapture`, in global mode.
+    /// `cudaStreamBeginCapture`, in global mode. The per-thread stream is that of the current
+    /// context, or else of device 0.
     ///
     /// # Errors
     ///
-    /// The stream is not a live created stream, or is capturing already.
+    /// The stream is not live, is the legacy stream, or is capturing already.
     pub fn begin_capture(self, stream: *mut c_void) -> Result<()> {
-        let stream = RawStream(stream.addr());
         self.call("cudaStreamBeginCapture", |state| {
-            if stream.0 <= RawStream::PER_THREAD.0 {
-                return Err(CudaError::StreamCaptureUnsupported);
-            }
+            let stream = state.capturable(stream)?;
             let queue = state.open_stream(stream)?;
             if queue.capture.is_some() {
                 return Err(CudaError::IllegalState);
@@ -184,8 +225,8 @@ impl Foreign<'_> {
     /// [`CudaError::StreamCaptureInvalidated`] if a call spoiled the capture. Also if the stream
     /// is not capturing.
     pub fn end_capture(self, stream: *mut c_void) -> Result<()> {
-        let stream = RawStream(stream.addr());
         self.call("cudaStreamEndCapture", |state| {
+            let stream = state.capturable(stream)?;
             let capture = state.open_stream(stream)?.capture;
             match capture {
                 None => Err(CudaError::IllegalState),
@@ -194,6 +235,30 @@ impl Foreign<'_> {
                 Some(_) => Ok(()),
             }
         })
+    }
+}
+
+impl Locked<'_> {
+    /// The context of an event that `Foreign` made. Safe code may not record one of the library's,
+    /// which would release memory in flight.
+    fn foreign_event(&mut self, event: RawEvent) -> Status<RawContext> {
+        if !self.foreign_events.contains(&event) {
+            return Err(CudaError::InvalidResourceHandle);
+        }
+        Ok(self.event(event)?.context)
+    }
+
+    /// The stream that can capture behind a handle, which the legacy stream cannot.
+    fn capturable(&mut self, stream: *mut c_void) -> Status<RawStream> {
+        match RawStream(stream.addr()) {
+            RawStream::PER_THREAD => {
+                let context = self.current_context();
+                let context = context.map_or_else(|| self.primary_context(0), Ok)?;
+                self.resolve(context, RawStream::PER_THREAD)
+            }
+            RawStream(0) | RawStream::LEGACY => Err(CudaError::StreamCaptureUnsupported),
+            created => Ok(created),
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 use std::ops::{Deref, DerefMut};
 use std::process;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 
 use super::builder::SimBuilder;
 use super::context::{Context, Thread, ThreadKey};
@@ -34,6 +34,7 @@ pub(super) struct Machine {
 
 #[derive(Default)]
 pub(super) struct State {
+    pub machine: Weak<Machine>,
     pub options: SimBuilder,
     pub script: Script,
     pub contexts: HashMap<RawContext, Context>,
@@ -45,6 +46,8 @@ pub(super) struct State {
     pub default_streams: HashMap<(RawContext, Option<ThreadKey>), RawStream>,
     pub capturing: HashSet<RawStream>,
     pub events: HashMap<RawEvent, Event>,
+    /// Those of them that `Foreign` made.
+    pub foreign_events: HashSet<RawEvent>,
     pub textures: HashMap<RawTexture, Texture>,
     pub violations: Vec<Violation>,
     /// Releases that are holding up every other call.
@@ -64,8 +67,9 @@ pub(super) enum Class {
 
 impl Machine {
     pub fn new(options: SimBuilder) -> Arc<Self> {
-        Arc::new(Self {
+        Arc::new_cyclic(|machine| Self {
             state: Mutex::new(State {
+                machine: machine.clone(),
                 options,
                 ..State::default()
             }),

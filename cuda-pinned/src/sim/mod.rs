@@ -33,6 +33,7 @@ mod address;
 mod builder;
 mod calls;
 mod context;
+mod default_streams;
 mod failure;
 mod foreign;
 mod gather;

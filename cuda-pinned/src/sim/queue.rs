@@ -11,7 +11,7 @@ use std::thread;
 use std::time::Instant;
 
 use super::address::on_host;
-use super::context::{Capture, ThreadKey};
+use super::context::Capture;
 use super::machine::{Locked, Machine, State, new_handle};
 use super::memory::Claim;
 use super::report::ViolationKind;
@@ -112,12 +112,7 @@ impl State {
     pub fn resolve(&mut self, context: RawContext, handle: RawStream) -> Status<RawStream> {
         let mut stream = handle;
         if handle.0 <= RawStream::PER_THREAD.0 {
-            let thread = (handle == RawStream::PER_THREAD).then(ThreadKey::current);
-            stream = match self.default_streams.get(&(context, thread)) {
-                Some(&stream) => stream,
-                None => self.create_stream(context, false),
-            };
-            self.default_streams.insert((context, thread), stream);
+            stream = self.default_stream(context, handle);
         }
         self.open_stream(stream)?;
         self.alive(self.streams[&stream].context)?;
@@ -142,6 +137,18 @@ impl State {
         }
         self.capturing.remove(&stream);
         Ok(())
+    }
+
+    pub fn create_event(&mut self, context: RawContext, timed: bool) -> RawEvent {
+        let handle = RawEvent(new_handle());
+        let event = Event {
+            context,
+            timed,
+            recorded: None,
+            captured: None,
+        };
+        self.events.insert(handle, event);
+        handle
     }
 
     /// An event whose context is alive.
@@ -184,6 +191,12 @@ impl State {
 
     /// Queues work on a stream whose thread has been started.
     pub fn push(&mut self, stream: RawStream, work: Work) {
+        self.follow_default_streams(stream);
+        self.append(stream, work);
+    }
+
+    /// As [`push`](Self::push), with no regard to other streams.
+    pub fn append(&mut self, stream: RawStream, work: Work) {
         if let Work::Touch(claims, _) = &work {
             self.memory.queued(claims);
         }
@@ -247,6 +260,24 @@ impl Locked<'_> {
             self.push(stream, work);
         }
         Ok(admitted)
+    }
+
+    /// Records an event on a resolved stream.
+    pub fn record_event(&mut self, event: RawEvent, stream: RawStream) -> Status {
+        let owner = self.event(event)?.context;
+        if self.streams[&stream].context != owner {
+            return Err(CudaError::InvalidResourceHandle);
+        }
+        let marker = Arc::new(Marker::default());
+        let capture = self.streams[&stream].capture;
+        // Another library may mark a point of its graph. One of ours would vouch for nothing.
+        if capture.is_none_or(|capture| capture.spoiled) || !self.foreign_events.contains(&event) {
+            self.enqueue(stream, Work::Mark(marker.clone()))?;
+        }
+        let event = self.event(event)?;
+        event.recorded = Some(marker);
+        event.captured = capture.map(|capture| capture.origin);
+        Ok(())
     }
 
     /// Waits for what is queued on a resolved stream now.
