@@ -17,17 +17,28 @@ struct StreamOrdered {
 
 impl Backing for StreamOrdered {
     fn order_before(&self, cuda: &Cuda<'_>, stream: RawStream) -> Result<()> {
-        if stream == self.stream.raw() {
+        if stream == self.stream.raw() && self.stream.comes_after(&self.ready) {
             return Ok(());
         }
         // SAFETY: a submission asks, for its own stream, which it has entered.
         unsafe { self.ready.order_before(cuda, stream) }
     }
 
-    fn release(&mut self, _device: &Device) -> Result<()> {
-        // SAFETY: `cudaMallocAsync` gave this address, and no view or transfer is left.
-        self.stream.enter()?.call("cudaFreeAsync", |rt| unsafe {
-            rt.device_free_async(self.address, self.stream.raw())
+    fn release(&mut self, device: &Device) -> Result<()> {
+        // The thread that allocated may be gone, and this one's stream is none of our business. An
+        // allocation that has no event failed, and is freed by the call that made it.
+        let private;
+        let stream = if self.stream.is_per_thread() && self.ready.device().is_some() {
+            private = Stream::new(device)?;
+            private.wait_for(&self.ready)?;
+            &private
+        } else {
+            &self.stream
+        };
+        // SAFETY: `cudaMallocAsync` gave this address, no view or transfer is left, and the stream
+        // comes after the zeroing.
+        stream.enter()?.call("cudaFreeAsync", |rt| unsafe {
+            rt.device_free_async(self.address, stream.raw())
         })
     }
 }
@@ -68,6 +79,10 @@ impl<T: Copy> DeviceBuf<T> {
     /// Allocates and zeroes in the order of `stream`, and later frees in that order too, so that
     /// neither makes the CPU wait. This library's calls on other streams wait for the allocation
     /// by themselves.
+    ///
+    /// Memory of the [per-thread stream](Stream::per_thread) is freed on a private stream, which
+    /// follows this library's transfers and loans but no other work: give it to your own kernels
+    /// with [`Stream::lend`].
     ///
     /// If the stream is capturing a graph when the memory is to be freed, it is leaked and counted.
     ///

@@ -1,3 +1,5 @@
+use std::ffi::c_void;
+use std::ptr;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -32,7 +34,7 @@ struct Marker {
     device: Device,
     raw: RawEvent,
     options: EventOptions,
-    /// The stream's id, and the event's number in it.
+    /// The id of its queue, and its number there. The per-thread stream has a queue for each thread.
     place: (u64, u64),
     outcome: OnceLock<Outcome>,
 }
@@ -104,6 +106,15 @@ impl Event {
             rt.event_elapsed(from.raw, to.raw)
         })?;
         Ok(Duration::try_from_secs_f64(f64::from(millis) / 1e3).unwrap_or_default())
+    }
+
+    /// The `cudaEvent_t`, for other libraries to wait for or query. It is null for a transfer of no
+    /// bytes, which has nothing to wait for.
+    ///
+    /// It is this event's for as long as a clone of it lives, and a wait that was enqueued by then
+    /// stays good. Never record or destroy it: memory is released on its word.
+    pub fn as_raw(&self) -> *mut c_void {
+        ptr::with_exposed_provenance_mut(self.0.as_ref().map_or(0, |marker| marker.raw.0))
     }
 
     fn timed(&self) -> Result<&Marker> {

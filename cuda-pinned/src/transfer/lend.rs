@@ -28,7 +28,7 @@ pub struct Loan {
 }
 
 /// What [`Stream::lend`] and [`Scope::lend`] take: pinned buffers and slices of them, device
-/// memory, and tuples and vectors of those. Sealed.
+/// memory, cudarc's `CudaSlice` and references to it, and tuples and vectors of those. Sealed.
 pub trait Lend: Cargo {
     /// What the borrower gets: a [`Loan`], or a tuple or vector of them.
     type Loan;
@@ -160,6 +160,7 @@ impl Stream {
     /// Lends `memory` to the work that `borrower` enqueues on this stream, such as a kernel. The
     /// transfer gives it back once the stream has passed that work, and comes with the borrower's
     /// own result. If the borrower panics, the memory is released once that work has ended.
+    /// On the [per-thread stream](Self::per_thread), the borrower must enqueue from the calling thread.
     ///
     /// ```
     /// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;

@@ -8,12 +8,14 @@ mod completion;
 mod device_alloc;
 mod endpoints;
 mod event;
+mod foreign_event;
 mod lend;
 mod lifecycle;
 #[cfg(all(test, loom))]
 mod models;
 mod owned;
 mod parking;
+mod per_thread;
 mod scope;
 mod stream;
 mod submission;

@@ -9,6 +9,7 @@ use std::task::Waker;
 
 use super::completion::{Completion, Deferred, Fence, Waiter};
 use super::event::destroy_spare_events;
+use super::foreign_event::destroy_streams_of_ended_captures;
 use super::lifecycle::{InFlight, Parked};
 use super::{Event, Outcome};
 use crate::device::{Backend, Device};
@@ -49,35 +50,48 @@ fn may_spawn(device: &Device) -> bool {
 }
 
 /// Collects the pool that a dropped value goes back to, if all of its memory is from one.
-#[derive(Debug)]
-pub struct Parking(Option<Option<PoolId>>);
+#[derive(Debug, Default)]
+pub struct Parking {
+    pool: Option<Option<PoolId>>,
+    /// Whether its destructor frees in whichever context is current, as cudarc's slices do.
+    pub(crate) needs_context: bool,
+}
 
 impl Parking {
     pub(super) fn of<T>(value: &mut T, park: fn(&mut T, &mut Self)) -> Self {
-        let mut parking = Self(None);
+        let mut parking = Self::default();
         park(value, &mut parking);
         parking
     }
 
     pub(super) fn add<T>(&mut self, buffer: &PinnedBuf<T>) {
         let pool = buffer.pool();
-        self.0 = Some(pool.filter(|_| self.0.is_none_or(|so_far| so_far == pool)));
+        self.pool = Some(pool.filter(|_| self.pool.is_none_or(|so_far| so_far == pool)));
     }
 
     pub(crate) fn add_unpooled(&mut self) {
-        self.0 = Some(None);
+        self.pool = Some(None);
     }
 
     fn defer(self, value: Box<dyn Send>) -> Deferred {
-        let group = self.0.flatten().map(|pool| pool.0);
+        let group = self.pool.flatten().map(|pool| pool.0);
         Deferred { group, value }
+    }
+}
+
+/// Drops its value inside the device's context.
+struct InContext<T>(Device, Option<T>);
+
+impl<T> Drop for InContext<T> {
+    fn drop(&mut self) {
+        self.0.drop_owner(self.1.take());
     }
 }
 
 impl Event {
     /// Drops `value`, which holds `bytes`, once this event has passed. It never blocks.
     pub(crate) fn park<T: Send + 'static>(&self, value: T, bytes: usize) {
-        self.park_as(Parking(None), value, bytes);
+        self.park_as(Parking::default(), value, bytes);
     }
 
     pub(super) fn park_as<T: Send + 'static>(&self, parking: Parking, value: T, bytes: usize) {
@@ -89,6 +103,10 @@ impl Event {
                 value,
                 bytes,
             });
+            let parked: Box<dyn Send> = match parking.needs_context {
+                true => Box::new(InContext(device.clone(), Some(parked))),
+                false => parked,
+            };
             completion_to_park(device.backend()).release_at(self, parking.defer(parked));
         }
     }
@@ -185,6 +203,7 @@ pub(crate) fn reclaim(backend: &Arc<Backend>) {
     if !backend.generation.has_forked() {
         completion(backend).reclaim(None);
         backend.opened().iter().for_each(destroy_spare_events);
+        destroy_streams_of_ended_captures(backend);
     }
 }
 

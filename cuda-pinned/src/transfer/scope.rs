@@ -7,6 +7,7 @@ use std::ptr;
 use std::sync::Mutex;
 
 use super::lifecycle::{InFlight, SubmitError};
+use super::per_thread::LastEvents;
 use super::{DeviceDestination, DeviceSource, Stream, Submission};
 use crate::error::Result;
 use crate::runtime::Direction;
@@ -22,6 +23,8 @@ pub struct Scope<'scope, 'env: 'scope> {
     stream: &'env Stream,
     /// The latest event, and all that the work before it keeps alive.
     work: Mutex<InFlight>,
+    /// On the per-thread stream, where no one event stands behind all the work.
+    threads: Mutex<LastEvents>,
     /// Owners that were lent by value. Emptied after the wait, while what they borrow is still there.
     held: Mutex<ManuallyDrop<Vec<Box<dyn Send + 'scope>>>>,
     /// Invariant, so that a borrow cannot shrink to less than the whole scope:
@@ -69,6 +72,7 @@ impl Stream {
         let scope = Scope {
             stream: self,
             work: Mutex::default(),
+            threads: Mutex::default(),
             held: Mutex::default(),
             scope: PhantomData,
             env: PhantomData,
@@ -129,6 +133,9 @@ impl<'scope> Scope<'scope, '_> {
         let mut submission = Submission::new(self.stream);
         let enqueued = enqueue(&mut submission);
         let work = submission.finish(enqueued).map_err(SubmitError::or_abort)?;
+        if self.stream.is_per_thread() {
+            unpoisoned(self.threads.lock()).add(&work.event);
+        }
         unpoisoned(self.work.lock()).follow(work);
         Ok(())
     }
@@ -139,6 +146,11 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     fn wait(&self) -> Result<()> {
+        if self.stream.is_per_thread() {
+            let last = mem::take(&mut *unpoisoned(self.threads.lock()));
+            let waits = last.iter().map(|event| self.stream.wait_or_abort(event));
+            return waits.fold(Ok(()), Result::and);
+        }
         let event = unpoisoned(self.work.lock()).event.clone();
         self.stream.wait_or_abort(&event)
     }

@@ -1,12 +1,11 @@
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use super::{Event, Outcome, SubmitError};
+use super::{Event, Outcome, SubmitError, per_thread};
 use crate::device::{Cuda, Device};
 use crate::error::{CudaError, Error, ErrorKind, Failed, Result, with_retries};
-use crate::runtime::{EventOptions, RawStream};
+use crate::runtime::{EventOptions, RawStream, Runtime};
 use crate::sync::unpoisoned;
 use crate::trace::impl_debug;
 
@@ -63,11 +62,34 @@ impl Stream {
         Self::assemble(device, RawStream::LEGACY, Some(Box::new(())))
     }
 
+    /// The per-thread default stream: in each call, that of the calling thread, as in CUDA.
+    ///
+    /// Work is in order only within a thread, so [`synchronize`](Self::synchronize),
+    /// [`record`](Self::record) and [`wait_for`](Self::wait_for) concern the calling thread's work
+    /// alone. A transfer can be awaited or dropped on any thread, also after its own has ended, and
+    /// a [`scope`](Self::scope) waits for every thread that used it.
+    ///
+    /// ```
+    /// use cuda_pinned::{DeviceBuf, PinnedBuf, Stream};
+    /// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
+    /// let (stream, dev) = (Stream::per_thread(&gpu), DeviceBuf::zeroed(&gpu, 3)?);
+    /// let host = PinnedBuf::from_slice(&gpu, &[1, 2, 3])?;
+    /// let upload = std::thread::scope(|s| s.spawn(|| stream.upload(host, &dev)).join().unwrap())?;
+    /// stream.wait_for(&upload)?; // it ran on another thread's stream
+    /// let download = stream.download(&dev, cuda_pinned::alloc(&gpu, 3)?)?;
+    /// assert_eq!(download.wait()?[..], [1, 2, 3]);
+    /// # Ok::<(), cuda_pinned::Error>(())
+    /// ```
+    pub fn per_thread(device: &Device) -> Self {
+        Self::assemble(device, RawStream::PER_THREAD, Some(Box::new(())))
+    }
+
     /// Wraps another library's `cudaStream_t` or `CUstream`. `owner` is dropped after the last
     /// clone, with the device's context current.
     ///
     /// # Errors
-    /// [`ErrorKind::AmbiguousStream`] for the handles 0, 1 and 2; see [`legacy`](Self::legacy).
+    /// [`ErrorKind::AmbiguousStream`] for the handles 0, 1 and 2; see [`legacy`](Self::legacy)
+    /// and [`per_thread`](Self::per_thread).
     /// [`ErrorKind::Capturing`] while it captures a graph, and [`ErrorKind::WrongDevice`] if it is
     /// not in this device's primary context. The owner comes back.
     ///
@@ -89,11 +111,10 @@ impl Stream {
     }
 
     fn assemble(device: &Device, raw: RawStream, owner: Option<Box<dyn Send>>) -> Self {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let queue = StreamHandle {
             device: device.clone(),
             raw,
-            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            id: per_thread::new_queue_id(),
             recorded: Mutex::new(0),
             owner: owner.map(Mutex::new),
         };
@@ -153,6 +174,15 @@ impl Stream {
         self.queue.raw
     }
 
+    pub(crate) fn is_per_thread(&self) -> bool {
+        self.raw() == RawStream::PER_THREAD
+    }
+
+    /// Whether what this thread enqueues now comes after `event`, which is of this stream.
+    pub(super) fn comes_after(&self, event: &Event) -> bool {
+        !self.is_per_thread() || event.place().0 == per_thread::queue_id(self.device())
+    }
+
     pub(crate) fn takes_batches(&self) -> bool {
         self.raw() != RawStream::LEGACY && self.device().runtime().has_batch_copy()
     }
@@ -183,11 +213,14 @@ impl Stream {
             sleeps: self.mode == WaitMode::Sleep,
         };
         Event::record(cuda, options, |event| {
-            let mut recorded = unpoisoned(self.queue.recorded.lock());
             // SAFETY: `self` keeps its handle live, and `Event::record` the event's.
-            cuda.call("cudaEventRecord", |rt| unsafe {
-                rt.event_record(event, self.raw())
-            })?;
+            let record = |rt: &dyn Runtime| unsafe { rt.event_record(event, self.raw()) };
+            if self.is_per_thread() {
+                cuda.call("cudaEventRecord", record)?;
+                return Ok(per_thread::next_place(self.device()));
+            }
+            let mut recorded = unpoisoned(self.queue.recorded.lock());
+            cuda.call("cudaEventRecord", record)?;
             *recorded += 1;
             Ok((self.queue.id, *recorded))
         })
@@ -196,7 +229,11 @@ impl Stream {
     /// Waits for an event of this stream that stands behind work on borrowed memory.
     pub(crate) fn wait_or_abort(&self, event: &Event) -> Result<()> {
         let outcome = match event.settle() {
-            Outcome::Unknown(_) => self.drain(),
+            unknown @ Outcome::Unknown(_) => match self.drain() {
+                // This thread's queue says nothing of another's.
+                Outcome::Passed if !self.comes_after(event) => unknown,
+                drained => drained,
+            },
             settled => settled,
         };
         let result = outcome.clone().into_result();
@@ -229,7 +266,7 @@ unsafe fn check_foreign(device: &Device, raw: RawStream) -> Result<()> {
     if raw.0 <= RawStream::PER_THREAD.0 {
         let message = format!(
             "the stream handle {} means different streams on different threads; \
-             use `Stream::legacy` or a stream that was created",
+             use `Stream::legacy`, `Stream::per_thread` or a stream that was created",
             raw.0
         );
         return Err(Error::new(ErrorKind::AmbiguousStream, message));
@@ -266,7 +303,7 @@ impl Drop for StreamHandle {
             if let Err(error) = destroyed {
                 self.device.report(0, &error);
             }
-        } else if self.raw != RawStream::LEGACY {
+        } else if self.raw.0 > RawStream::PER_THREAD.0 {
             self.device.drop_owner(self.owner.take());
         }
     }

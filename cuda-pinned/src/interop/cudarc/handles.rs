@@ -23,7 +23,8 @@ impl Device {
 }
 
 impl Stream {
-    /// A cudarc stream, which this keeps alive. Its default stream gives [`legacy`](Self::legacy).
+    /// A cudarc stream, which this keeps alive. Its default stream gives [`legacy`](Self::legacy),
+    /// and its per-thread stream, which candle runs on, gives [`per_thread`](Self::per_thread).
     ///
     /// ```no_run
     /// use cuda_pinned::{Stager, Stream};
@@ -42,8 +43,7 @@ impl Stream {
     /// graph must not be launched.
     ///
     /// # Errors
-    /// [`ErrorKind::AmbiguousStream`] for the per-thread stream, [`ErrorKind::Capturing`], and as
-    /// [`Device::from_cudarc`].
+    /// [`ErrorKind::Capturing`], and as [`Device::from_cudarc`].
     pub fn from_cudarc(stream: &Arc<CudaStream>) -> Result<Self> {
         wrap(&Device::from_cudarc(stream.context())?, stream)
     }
@@ -79,8 +79,10 @@ pub(super) fn raw(stream: &CudaStream) -> RawStream {
 }
 
 fn wrap(device: &Device, stream: &Arc<CudaStream>) -> Result<Stream> {
-    if raw(stream) == RawStream::LEGACY {
-        return Ok(Stream::legacy(device));
+    match raw(stream) {
+        RawStream::LEGACY => return Ok(Stream::legacy(device)),
+        RawStream::PER_THREAD => return Ok(Stream::per_thread(device)),
+        _ => {}
     }
     let owner = Arc::clone(stream);
     // SAFETY: the handle lives as long as the `Arc`. Every call checks for a capture, and one that

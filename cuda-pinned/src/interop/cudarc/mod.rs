@@ -7,6 +7,7 @@
 mod capture;
 mod handles;
 mod host;
+mod lend;
 mod ordering;
 mod slices;
 mod wait;

@@ -3,6 +3,9 @@
 //! Our work is spliced into the home stream: it follows what is there, and what comes later
 //! follows it. That includes the free, so the owner may drop the memory as soon as the call has
 //! returned, whether or not cudarc tracks events.
+//!
+//! If the home is the per-thread stream, the free goes on the stream of whichever thread drops the
+//! memory, and no splice reaches that. So the call waits for its work.
 
 use crate::device::Cuda;
 use crate::error::Result;
@@ -18,24 +21,33 @@ pub(super) trait Tracked {
     fn record(&mut self, cuda: &Cuda<'_>) -> Result<()>;
 }
 
+/// Has the submission's work follow the memory's earlier uses, and gives the address.
+pub(super) fn follow(
+    memory: &mut impl Tracked,
+    home: &Stream,
+    submission: &mut Submission<'_>,
+) -> Result<usize> {
+    let ours = submission.stream();
+    let cuda = submission.cuda()?;
+    if home.raw() == ours.raw() {
+        return memory.acquire(cuda);
+    }
+    let at_home = home.enter()?;
+    let address = memory.acquire(cuda)?;
+    let ready = home.mark(&at_home, false)?;
+    // SAFETY: the submission has entered its stream, which is live and not capturing.
+    unsafe { ready.order_before(cuda, ours.raw()) }?;
+    Ok(address)
+}
+
+/// As [`follow`], for memory that is borrowed for the call alone.
 pub(super) fn bind<'a>(
     mut memory: impl Tracked + 'a,
     home: Stream,
     submission: &mut Submission<'a>,
 ) -> Result<usize> {
-    let ours = submission.stream();
-    let apart = home.raw() != ours.raw();
-    let cuda = submission.cuda()?;
-    let address = if apart {
-        let at_home = home.enter()?;
-        let address = memory.acquire(cuda)?;
-        let ready = home.mark(&at_home, false)?;
-        // SAFETY: the submission has entered its stream, which is live and not capturing.
-        unsafe { ready.order_before(cuda, ours.raw()) }?;
-        address
-    } else {
-        memory.acquire(cuda)?
-    };
+    let address = follow(&mut memory, &home, submission)?;
+    let apart = home.raw() != submission.stream().raw();
     submission.guard(Borrowed {
         memory,
         home,
@@ -53,6 +65,9 @@ struct Borrowed<M> {
 
 impl<M: Tracked> Guard for Borrowed<M> {
     fn finish(mut self: Box<Self>, done: &Event) -> Result<()> {
+        if self.home.is_per_thread() {
+            return done.wait();
+        }
         let cuda = self.home.enter()?;
         if self.apart {
             // SAFETY: the home stream was just entered, so it is live and not capturing.
@@ -146,6 +161,17 @@ mod tests {
         upload(&slice.home.clone(), &mut slice)?.wait()?;
         assert!(slice.last_use.is_some());
         assert_eq!(sim.calls("cudaStreamWaitEvent"), 0);
+        Ok(())
+    }
+
+    #[test]
+    fn a_copy_of_memory_of_the_per_thread_stream_is_waited_for() -> Result<()> {
+        let (sim, created, mut slice) = setup()?;
+        slice.home = Stream::per_thread(created.device());
+        for stream in [created, slice.home.clone()] {
+            sim.launch(&stream, || std::thread::sleep(MOMENT))?;
+            assert!(upload(&stream, &mut slice)?.is_done());
+        }
         Ok(())
     }
 

@@ -20,10 +20,10 @@ use crate::transfer::sealed::{Bind, Token, Valid, Writable};
 use crate::transfer::{DeviceDestination, DeviceSource, Submission};
 
 /// `device_ptr` or `device_ptr_mut`: it enqueues the waits, and its guard records the use.
-type Pointer<M> = for<'a> fn(&'a mut M, &'a CudaStream) -> (u64, SyncOnDrop<'a>);
+pub(super) type Pointer<M> = for<'a> fn(&'a mut M, &'a CudaStream) -> (u64, SyncOnDrop<'a>);
 
 /// The memory stays borrowed from `acquire` to `record`, which does what cudarc's guard would.
-struct Slice<M> {
+pub(super) struct Slice<M> {
     memory: M,
     home: Arc<CudaStream>,
     pointer: Pointer<M>,
@@ -32,6 +32,15 @@ struct Slice<M> {
 }
 
 impl<M> Slice<M> {
+    pub fn new(memory: M, home: Arc<CudaStream>, pointer: Pointer<M>) -> Self {
+        Self {
+            memory,
+            home,
+            pointer,
+            event: None,
+        }
+    }
+
     /// Makes `stream`, or else the home stream, wait for the earlier uses, and gives the address.
     fn wait_on(&mut self, stream: Option<&CudaStream>) -> Result<usize> {
         let (address, guard) = (self.pointer)(&mut self.memory, stream.unwrap_or(&self.home));
@@ -92,12 +101,8 @@ macro_rules! bind_by {
                 Self: 'a,
             {
                 let home = home_beside(submission.stream(), self.stream())?;
-                let slice = Slice {
-                    home: Arc::clone(self.stream()),
-                    memory: self,
-                    pointer: |memory, stream| memory.$pointer(stream),
-                    event: None,
-                };
+                let theirs = Arc::clone(self.stream());
+                let slice = Slice::new(self, theirs, |memory, stream| memory.$pointer(stream));
                 ordering::bind(slice, home, submission)
             }
         }

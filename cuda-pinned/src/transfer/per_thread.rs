@@ -1,0 +1,63 @@
+//! Telling apart the queues behind the per-thread stream's one handle.
+//!
+//! Whatever compares two events goes by their places: a queue's id, and a number that follows its
+//! order. So each thread has an id of its own in each context, and no later thread gets it again.
+#![forbid(unsafe_code)]
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::Event;
+use crate::device::Device;
+use crate::runtime::RawContext;
+
+thread_local! {
+    static IDS: RefCell<Vec<(RawContext, u64)>> = const { RefCell::new(Vec::new()) };
+    static RECORDED: Cell<u64> = const { Cell::new(0) };
+}
+
+/// An id that no queue, of a thread or of a stream, has had.
+pub(super) fn new_queue_id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+/// The id of the calling thread's queue. A thread that is ending gets a new one each time, so that
+/// none of its events speaks for another.
+pub(super) fn queue_id(device: &Device) -> u64 {
+    let found = IDS.try_with(|ids| {
+        let mut ids = ids.borrow_mut();
+        if let Some(&(_, id)) = ids.iter().rfind(|known| known.0 == device.context()) {
+            return id;
+        }
+        let id = new_queue_id();
+        ids.push((device.context(), id));
+        id
+    });
+    found.unwrap_or_else(|_| new_queue_id())
+}
+
+/// The place of the event that the calling thread has just recorded.
+pub(super) fn next_place(device: &Device) -> (u64, u64) {
+    RECORDED.set(RECORDED.get() + 1);
+    (queue_id(device), RECORDED.get())
+}
+
+/// The last event of each queue.
+#[derive(Default)]
+pub(super) struct LastEvents(BTreeMap<u64, Event>);
+
+impl LastEvents {
+    pub fn add(&mut self, event: &Event) {
+        let (queue, number) = event.place();
+        let last = self.0.entry(queue).or_insert(Event::NONE);
+        if number > last.place().1 {
+            *last = event.clone();
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Event> {
+        self.0.values()
+    }
+}
