@@ -206,3 +206,8 @@ pub fn block_on<F: IntoFuture>(future: F) -> F::Output {
         }
     }
 }
+
+/// Does `work` on another thread, which has ended when this returns.
+pub fn elsewhere<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    thread::scope(|threads| threads.spawn(work).join().unwrap())
+}

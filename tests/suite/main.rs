@@ -31,6 +31,8 @@ fn main() -> std::process::ExitCode {
         interop::bytes::cases,
         #[cfg(feature = "interop")]
         interop::cudarc::cases,
+        #[cfg(feature = "interop")]
+        interop::cudarc_per_thread::cases,
         interop::dlpack::export::cases,
         interop::dlpack::import::cases,
         #[cfg(target_os = "linux")]
@@ -42,6 +44,7 @@ fn main() -> std::process::ExitCode {
         #[cfg(feature = "interop")]
         interop::tracing::cases,
         memory::buffers::cases,
+        memory::chunks::cases,
         #[cfg(target_os = "linux")]
         memory::pages::cases,
         memory::raw_calls::cases,
@@ -71,6 +74,8 @@ fn main() -> std::process::ExitCode {
         transfer::futures::cases,
         transfer::lending::cases,
         transfer::owned::cases,
+        transfer::per_thread::cases,
+        transfer::raw_events::cases,
         transfer::scopes::cases,
     ])
 }

@@ -72,6 +72,9 @@ calls! {
     texture_destroy = "cuTexObjectDestroy"(texture: u64);
     texture_resource = "cuTexObjectGetResourceDesc"(resource: *mut u64, texture: u64);
     texture_sampler = "cuTexObjectGetTextureDesc"(sampler: *mut u32, texture: u64);
+    event_create = "cuEventCreate"(event: *mut Handle, flags: c_uint);
+    event_record = "cuEventRecord"(event: Handle, stream: Handle);
+    event_destroy = "cuEventDestroy_v2"(event: Handle);
     stream_create = "cuStreamCreate"(stream: *mut Handle, flags: c_uint);
     stream_destroy = "cuStreamDestroy_v2"(stream: Handle);
     capture_begin = "cuStreamBeginCapture_v2"(stream: Handle, mode: c_int);

@@ -19,7 +19,6 @@ use crate::harness::Outcome;
 
 cases![
     gpu(contexts_and_streams_become_ours),
-    gpu(the_per_thread_stream_and_its_slices_are_refused),
     gpu(another_context_and_its_slices_are_refused).own_process(),
     gpu(owned_transfers_take_slices_in_every_mode),
     gpu(scopes_take_views),
@@ -96,19 +95,6 @@ fn contexts_and_streams_become_ours(rig: &Rig) -> Outcome {
     drop(stream);
     assert_eq!(alive.strong_count(), 0);
     Ok(())
-}
-
-fn the_per_thread_stream_and_its_slices_are_refused(rig: &Rig) -> Outcome {
-    let per_thread = CudaContext::new(0)?.per_thread_stream();
-    assert_eq!(
-        kind(Stream::from_cudarc(&per_thread)),
-        ErrorKind::AmbiguousStream
-    );
-    let mut dev = per_thread.alloc_zeros::<u32>(LEN)?;
-    let upload = Stream::new(rig.device())?.upload(pinned(rig)?, &mut dev);
-    refused(upload, ErrorKind::AmbiguousStream);
-    drop(dev);
-    Ok(per_thread.synchronize()?)
 }
 
 fn another_context_and_its_slices_are_refused(rig: &Rig) -> Outcome {

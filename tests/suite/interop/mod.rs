@@ -4,6 +4,8 @@
 pub mod bytes;
 #[cfg(feature = "interop")]
 pub mod cudarc;
+#[cfg(feature = "interop")]
+pub mod cudarc_per_thread;
 pub mod dlpack;
 #[cfg(feature = "interop")]
 pub mod mappings;

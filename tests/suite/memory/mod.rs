@@ -1,6 +1,7 @@
 //! Allocating and registering.
 
 pub mod buffers;
+pub mod chunks;
 #[cfg(target_os = "linux")]
 pub mod pages;
 pub mod raw_calls;

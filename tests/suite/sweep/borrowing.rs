@@ -7,6 +7,7 @@ use cuda_pinned::{
 
 use super::Run;
 use super::owning::{LEN, STAGED, fill_later, fresh, pinned, planes, setup, stage, swap};
+pub use super::servers::scope_across_threads;
 
 pub fn register_a_borrow(run: &Run) -> Result<()> {
     let (gpu, flags) = (&run.gpu, RegisterFlags::default());

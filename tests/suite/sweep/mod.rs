@@ -3,9 +3,10 @@
 mod borrowing;
 mod operations;
 mod owning;
+mod servers;
 
-use std::cell::OnceCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -46,7 +47,7 @@ struct Run {
     gpu: Device,
     mode: Mode,
     nth: u64,
-    injected: OnceCell<Injected>,
+    injected: OnceLock<Injected>,
 }
 
 impl Run {
@@ -103,7 +104,7 @@ fn run_once(operation: &Operation, mode: Mode, nth: u64) -> bool {
         gpu: gpu.clone(),
         mode,
         nth,
-        injected: OnceCell::new(),
+        injected: OnceLock::new(),
     };
     let result = (operation.body)(&run);
     sim.settle();

@@ -23,6 +23,9 @@ pub const OPERATIONS: &[Operation] = operations! {
         await_transfers,
         drop_transfers,
         events,
+        follow_a_raw_event,
+        cross_threads,
+        split_a_buffer,
         lend,
         pool_grows_and_trims,
         pool_waits,
@@ -47,6 +50,7 @@ pub const OPERATIONS: &[Operation] = operations! {
     borrowing: [
         register_a_borrow,
         scope,
+        scope_across_threads,
         lend_in_a_scope,
         gather_in_a_scope,
         copy_images_in_a_scope,

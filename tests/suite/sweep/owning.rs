@@ -16,6 +16,7 @@ use cuda_pinned::{
 use cuda_pinned_rig::data;
 
 use super::Run;
+pub use super::servers::{cross_threads, follow_a_raw_event, split_a_buffer};
 use crate::fixture::{PAGE, block_on};
 use crate::staging::files::{contents, file_of};
 

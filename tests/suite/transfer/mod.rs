@@ -5,4 +5,6 @@ pub mod failures;
 pub mod futures;
 pub mod lending;
 pub mod owned;
+pub mod per_thread;
+pub mod raw_events;
 pub mod scopes;

@@ -8,13 +8,13 @@ use cuda_pinned::dlpack::{self, Export};
 use cuda_pinned::gather::{Method, Piece, Plan};
 use cuda_pinned::image::{Image, Layout, Sampling, Texture};
 use cuda_pinned::{
-    AllocFlags, AllocOptions, DeviceBuf, ErrorKind, PinnedBuf, RegisterFlags, Stream, WaitMode,
-    raw, register, with_registered,
+    AllocFlags, AllocOptions, DeviceBuf, ErrorKind, Event, PinnedBuf, RegisterFlags, Stream,
+    WaitMode, raw, register, with_registered,
 };
 use cuda_pinned_rig::data;
 
 use super::{Action, BACKLOG, DEVICE_BYTES, LONG, Later, Worker, end};
-use crate::fixture::{PAGE, Pages, refused, unwind, unwinds};
+use crate::fixture::{PAGE, Pages, elsewhere, refused, unwind, unwinds};
 use crate::harness::Outcome;
 
 macro_rules! weighted {
@@ -28,6 +28,7 @@ impl<'a> Worker<'a> {
         1000 swap_mail,
         1000 upload,
         400 upload_shared,
+        200 upload_in_parts,
         1200 download,
         400 scope,
         40 panic_in_a_scope,
@@ -52,6 +53,9 @@ impl<'a> Worker<'a> {
         1 raw_calls,
         1 renew_the_device_memory,
         1 renew_a_stream,
+        1 take_the_per_thread_stream,
+        1 download_on_a_passing_thread,
+        1 change_streams_by_a_raw_event,
         1 trim,
     ];
 
@@ -86,6 +90,12 @@ impl<'a> Worker<'a> {
         let target = self.target(&noise[range.clone()]);
         drop(self.stream().upload_range(noise, range, target)?);
         Ok(())
+    }
+
+    fn upload_in_parts(&mut self) -> Outcome {
+        let block = self.any_block()?;
+        let len = block.len() / self.rng.usize(1..4) + 1;
+        (block.into_chunks(len).into_iter()).try_for_each(|part| self.send(part))
     }
 
     fn download(&mut self) -> Outcome {
@@ -397,6 +407,32 @@ impl<'a> Worker<'a> {
         let mode = [WaitMode::Spin, WaitMode::Sleep][self.rng.usize(..2)];
         self.streams[1] = Stream::new(self.shared.rig.device())?.with_wait_mode(mode);
         self.change_streams()
+    }
+
+    fn take_the_per_thread_stream(&mut self) -> Outcome {
+        self.streams[1] = Stream::per_thread(self.shared.rig.device());
+        self.change_streams()
+    }
+
+    fn download_on_a_passing_thread(&mut self) -> Outcome {
+        let (block, before) = (self.any_block()?, self.stream().record()?);
+        let (range, source) = self.place(block.len());
+        let theirs = Stream::per_thread(self.shared.rig.device());
+        let download = elsewhere(|| {
+            theirs.wait_for(before)?;
+            cuda_pinned::Result::<_>::Ok(theirs.download(source, block)?)
+        })?;
+        self.stream().wait_for(&download)?;
+        self.expect_later(download, self.model[range].to_vec())
+    }
+
+    fn change_streams_by_a_raw_event(&mut self) -> Outcome {
+        let (rig, theirs) = (&self.shared.rig, self.shared.rig.foreign_event()?);
+        theirs.record(self.stream())?;
+        // SAFETY: `theirs` is live.
+        self.streams[1].wait_for(unsafe { Event::from_raw(rig.device(), theirs.as_raw()) }?)?;
+        self.streams.swap(0, 1);
+        Ok(())
     }
 
     fn trim(&mut self) -> Outcome {

@@ -1,0 +1,65 @@
+//! The per-thread stream, split buffers and foreign events.
+
+use cuda_pinned::{DeviceBuf, Event, Result, Stream};
+
+use super::Run;
+use super::owning::{LEN, expect, pinned, setup};
+use crate::fixture::{block_on, elsewhere};
+
+pub fn cross_threads(run: &Run) -> Result<()> {
+    let stream = Stream::per_thread(&run.gpu);
+    run.attempt(|| {
+        let (dev, upload) = elsewhere(|| {
+            let source = pinned(run)?;
+            run.delay(&stream)?;
+            let dev = DeviceBuf::zeroed_on(&stream, LEN)?;
+            let upload = run.back(stream.upload(source, &dev))?;
+            Result::<_>::Ok((dev, upload))
+        })?;
+        stream.wait_for(&upload)?;
+        expect(run, &stream, &dev, upload.source())?;
+        run.back(block_on(upload)).map(drop)
+    })
+}
+
+pub fn split_a_buffer(run: &Run) -> Result<()> {
+    let (stream, dev) = setup(run, LEN / 2)?;
+    run.attempt(|| {
+        let mut parts = pinned(run)?.into_chunks(LEN / 2);
+        run.delay(&stream)?;
+        drop(run.back(stream.upload(parts.remove(0), &dev))?);
+        let upload = run.back(stream.upload(parts.remove(0), &dev))?;
+        expect(run, &stream, &dev, upload.source())?;
+        run.back(run.back(upload.wait())?.free())
+    })
+}
+
+pub fn follow_a_raw_event(run: &Run) -> Result<()> {
+    let ((up, dev), down) = (setup(run, LEN)?, Stream::new(&run.gpu)?);
+    run.attempt(|| {
+        let source = pinned(run)?;
+        run.delay(&up)?;
+        let upload = run.back(up.upload(source, &dev))?;
+        // SAFETY: the transfer keeps its event live.
+        down.wait_for(unsafe { Event::from_raw(&run.gpu, upload.as_ref().as_raw()) }?)?;
+        expect(run, &down, &dev, upload.source())
+    })
+}
+
+pub fn scope_across_threads(run: &Run) -> Result<()> {
+    let ((other, dev), stream) = (setup(run, LEN)?, Stream::per_thread(&run.gpu));
+    run.attempt(|| {
+        let (source, mut back) = (pinned(run)?, pinned(run)?);
+        other.scope(|s| s.upload(&source, &dev))?;
+        let (front, rest) = back.split_at_mut(1);
+        stream.scope(|s| {
+            elsewhere(|| {
+                run.delay(&stream)?;
+                s.download(dev.slice(1..)?, rest)
+            })?;
+            s.download(dev.slice(..1)?, front)
+        })?;
+        assert_eq!(back[..], source[..]);
+        Ok(())
+    })
+}
