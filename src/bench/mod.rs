@@ -28,6 +28,7 @@ const ALL: &[frame::Benchmark] = &[
     gather::BENCHMARK,
     texture::BENCHMARK,
     staging::memory::BENCHMARK,
+    staging::per_thread::BENCHMARK,
     staging::busy::BENCHMARK,
     staging::files::BENCHMARK,
     staging::loaders::BENCHMARK,

@@ -5,6 +5,7 @@ pub mod checkpoint;
 pub mod files;
 pub mod loaders;
 pub mod memory;
+pub mod per_thread;
 pub mod tuning;
 
 use std::cell::{Cell, RefCell};
