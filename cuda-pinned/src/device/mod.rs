@@ -81,6 +81,28 @@ impl Device {
         self.0.state.ordinal
     }
 
+    /// Waits for the work enqueued so far on all of this GPU's streams, other libraries' included.
+    /// Prefer [`Stream::synchronize`](crate::Stream::synchronize) where the stream is known.
+    ///
+    /// ```
+    /// # let sim = cuda_pinned::sim::Sim::new();
+    /// # let gpu = sim.device(0)?;
+    /// let stream = cuda_pinned::Stream::new(&gpu)?;
+    /// # sim.launch(&stream, || std::thread::sleep(std::time::Duration::from_millis(50)))?;
+    /// let event = stream.record()?;
+    /// gpu.synchronize()?;
+    /// assert!(event.is_done());
+    /// # Ok::<(), cuda_pinned::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the GPU faulted, or if any of its streams is capturing a graph. CUDA then invalidates
+    /// that capture, whichever thread began it.
+    pub fn synchronize(&self) -> Result<()> {
+        self.enter()?
+            .call("cuCtxSynchronize", |rt| rt.context_synchronize())
+    }
+
     /// The bytes, host and device, that were leaked because their release failed or the GPU could
     /// not be shown to have finished with them.
     pub fn leaked_bytes(&self) -> usize {

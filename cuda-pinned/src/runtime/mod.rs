@@ -161,6 +161,9 @@ pub(crate) trait Runtime: gather::GatherCalls + Send + Sync + 'static {
         stream: RawStream,
     ) -> Status;
 
+    /// `cuCtxSynchronize`.
+    fn context_synchronize(&self) -> Status;
+
     /// `cudaStreamCreateWithFlags`, non-blocking.
     fn stream_create(&self) -> Status<RawStream>;
     /// `cudaStreamDestroy`. Work that is queued still runs.

@@ -343,6 +343,12 @@ impl Runtime for Simulator {
             })
     }
 
+    fn context_synchronize(&self) -> Status {
+        self.0.call("cuCtxSynchronize", Plain, |state, context| {
+            state.synchronize_context(context)
+        })
+    }
+
     unsafe fn stream_is_capturing(&self, stream: RawStream) -> Status<bool> {
         self.0
             .call("cudaStreamIsCapturing", Plain, |state, context| {

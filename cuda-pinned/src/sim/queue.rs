@@ -295,6 +295,27 @@ impl Locked<'_> {
         self.alive(context)
     }
 
+    /// Waits for what is queued on all the streams of a context now.
+    pub fn synchronize_context(&mut self, context: RawContext) -> Status {
+        let (mut targets, mut captures) = (Vec::new(), false);
+        let streams = self.streams.iter_mut();
+        for (&stream, queue) in streams.filter(|(_, queue)| queue.context == context) {
+            targets.push((stream, queue.pushed));
+            if let Some(capture) = &mut queue.capture {
+                (capture.spoiled, captures) = (true, true);
+            }
+        }
+        if captures {
+            return Err(CudaError::StreamCaptureUnsupported);
+        }
+        self.wait_until(|state| {
+            targets.iter().all(|(stream, target)| {
+                (state.streams.get(stream)).is_none_or(|queue| queue.finished >= *target)
+            })
+        });
+        self.alive(context)
+    }
+
     fn run(&mut self, context: RawContext, work: Work) {
         let alive = self.alive(context).is_ok();
         match work {

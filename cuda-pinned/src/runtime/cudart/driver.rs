@@ -94,6 +94,7 @@ driver! {
     cuCtxGetCurrent(*mut Context);
     cuCtxPushCurrent_v2(Context);
     cuCtxPopCurrent_v2(*mut Context);
+    cuCtxSynchronize();
     cuThreadExchangeStreamCaptureMode(*mut c_uint);
     cuPointerGetAttribute(*mut c_void, c_uint, u64);
     cuTexObjectCreate(*mut u64, *const Resource, *const Sampler, *const c_void);

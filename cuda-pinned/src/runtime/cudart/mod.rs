@@ -114,6 +114,11 @@ impl Runtime for Cudart {
         output_address(|context| unsafe { (driver.cuCtxPopCurrent_v2)(context) }).map(drop)
     }
 
+    fn context_synchronize(&self) -> Status {
+        // SAFETY: the call has no arguments and no preconditions.
+        check(unsafe { (self.driver()?.cuCtxSynchronize)() })
+    }
+
     fn exchange_capture_mode(&self, mode: CaptureMode) -> Status<CaptureMode> {
         let mut mode = mode.0;
         // SAFETY: `mode` can be read and written.
