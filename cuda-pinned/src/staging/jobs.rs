@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
+use std::mem::MaybeUninit;
 use std::ops::ControlFlow;
 use std::{mem, ptr, slice};
 
@@ -19,7 +20,7 @@ use super::source::Source;
 use super::upload;
 use crate::error::{Error, ErrorKind, Result};
 use crate::image::Layout;
-use crate::os::SMALL_PAGE;
+use crate::os::{self, HUGE_PAGE, SMALL_PAGE};
 use crate::trace::impl_debug;
 use crate::transfer::sealed::Token;
 use crate::transfer::{DeviceDestination, DeviceSource, Stream, require_equal_lengths};
@@ -264,6 +265,40 @@ impl<'a> DownloadJob<'a> {
             destination.len(),
             Sink::Memory(Rows::of_slice(&raw mut *destination)),
         );
+        self.list
+            .add(host, source, |len| require_equal_lengths(host_len, len));
+        self
+    }
+
+    /// As [`slice`](Self::slice), into memory that was just allocated. It asks for huge pages and
+    /// has several threads fault them in, as [`Stager::download_vec`] does. Once
+    /// [`run`](Self::run) has succeeded, all of `destination` is initialised.
+    ///
+    /// ```
+    /// use cuda_pinned::{DeviceBuf, Stager, Stream};
+    /// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
+    /// let (stager, stream) = (Stager::new(&gpu)?, Stream::new(&gpu)?);
+    /// let dev = DeviceBuf::<u32>::zeroed(&gpu, 1 << 20)?;
+    /// let mut values = Box::<[u32]>::new_uninit_slice(dev.len());
+    /// stager.downloads(&stream).uninit(&dev, &mut values).run()?;
+    /// // SAFETY: the job succeeded.
+    /// assert!(unsafe { values.assume_init() }.iter().all(|&value| value == 0));
+    /// # Ok::<(), cuda_pinned::Error>(())
+    /// ```
+    pub fn uninit<T: Copy>(
+        &mut self,
+        source: impl DeviceSource<T> + 'a,
+        destination: &'a mut [MaybeUninit<T>],
+    ) -> &mut Self {
+        let (host_len, bytes) = (destination.len(), size_of_val(destination));
+        let rows = Rows::of_slice(&raw mut *destination);
+        let host = if bytes >= 2 * HUGE_PAGE {
+            let runtime = self.list.stager.device().runtime();
+            _ = os::advise_huge(runtime, rows.start as usize, bytes);
+            Sink::Fresh(rows)
+        } else {
+            Sink::Memory(rows)
+        };
         self.list
             .add(host, source, |len| require_equal_lengths(host_len, len));
         self

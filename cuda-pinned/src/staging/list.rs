@@ -38,7 +38,7 @@ impl<H> BoundPiece<H> {
 type Binder<'a> = Box<dyn FnOnce(&mut Submission<'a>) -> Result<usize> + 'a>;
 
 pub(super) struct List<'a, H> {
-    stager: &'a Resources,
+    pub stager: &'a Resources,
     stream: &'a Stream,
     pub watcher: Option<Box<ProgressFn<'a>>>,
     pieces: Vec<(H, Binder<'a>, usize)>,
