@@ -1,0 +1,54 @@
+"""Pinned memory, and copies between host and GPU at full PCIe bandwidth.
+
+This module serves NumPy, CuPy and any other DLPack arrays. `cuda_pinned.torch` adds PyTorch
+tensors and checkpoints. Importing it opens no GPU and imports no framework.
+"""
+
+from cuda_pinned import _native
+from cuda_pinned._copy import copy
+from cuda_pinned._errors import (
+    ArgumentError,
+    CaptureError,
+    CheckpointError,
+    CudaError,
+    Error,
+    OutOfMemoryError,
+    UnavailableError,
+)
+from cuda_pinned._memory import (
+    MemoryStats,
+    empty,
+    memory_stats,
+    pinned,
+    set_cupy_allocator,
+    set_quarantine_limit,
+    trim,
+)
+
+__version__ = _native.VERSION
+__all__ = [
+    "ArgumentError",
+    "CaptureError",
+    "CheckpointError",
+    "CudaError",
+    "Error",
+    "MemoryStats",
+    "OutOfMemoryError",
+    "UnavailableError",
+    "copy",
+    "empty",
+    "is_available",
+    "memory_stats",
+    "pinned",
+    "set_cupy_allocator",
+    "set_quarantine_limit",
+    "trim",
+]
+
+
+def is_available() -> bool:
+    """Whether there is a GPU to use. It creates no CUDA context."""
+    try:
+        return _native.device_count() > 0
+    except Error:
+        return False

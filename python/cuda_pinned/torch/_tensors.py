@@ -1,0 +1,90 @@
+"""Which tensors are plain bytes at an address."""
+
+import torch
+
+from cuda_pinned._arrays import Array, repeats_elements
+from cuda_pinned._errors import ArgumentError
+from cuda_pinned.torch import _cuda
+
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether `data_ptr` and the strides lead to its elements, on the host or a CUDA GPU."""
+    return (
+        (tensor.is_cuda or tensor.is_cpu)
+        and tensor.layout is torch.strided
+        and not (tensor.is_quantized or tensor.is_nested)
+        and type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
+        and _is_backed(tensor)
+    )
+
+
+def _is_backed(tensor: torch.Tensor) -> bool:
+    """FSDP, for one, shrinks the storage under tensors that keep their shape."""
+    try:
+        held = tensor.untyped_storage().nbytes()
+    except NotImplementedError:  # The wrappers of `torch.func` have no storage.
+        return False
+    size = tensor.nbytes
+    if size and not tensor.is_contiguous():
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        size = (1 + sum((length - 1) * stride for length, stride in steps)) * tensor.itemsize
+    return size == 0 or tensor.storage_offset() * tensor.itemsize + size <= held
+
+
+def require_plain(tensor: object, what: str) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{what} must be a tensor, not {type(tensor).__name__}")
+    if not is_plain(tensor):
+        raise ArgumentError(
+            f"{what} must be a dense tensor with memory of its own on the CPU or a CUDA GPU, "
+            f"and is a {type(tensor).__name__} with the layout {tensor.layout} on {tensor.device}"
+        )
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether its values are its bytes with a sign still to be changed."""
+    return tensor.is_conj() or tensor.is_neg()
+
+
+def is_packed(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and not is_lazy(tensor)
+
+
+def packed(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor`, or else a row-major copy of its values in the same place."""
+    if is_packed(tensor):
+        return tensor
+    return _cuda.empty(tensor.shape, tensor.dtype, _cuda.gpu_of(tensor)).copy_(tensor.detach())
+
+
+def mark_written(tensor: torch.Tensor) -> None:
+    """Lets autograd notice that a tensor which it saved has changed."""
+    if not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
+
+
+class TensorArray(Array):
+    """A tensor as one side of `cuda_pinned.copy`."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        require_plain(tensor, "each array")
+        self.owner, self.address, self.nbytes = tensor, tensor.data_ptr(), tensor.nbytes
+        self.shape, self.dtype = tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
+        self.gpu, self.is_packed = _cuda.gpu_of(tensor), is_packed(tensor)
+        self.is_writable = self.is_packed or not repeats_elements(self.shape, tensor.stride())
+
+    def stream(self) -> int:
+        return super().stream() if self.gpu < 0 else _cuda.stream(self.gpu)
+
+    def packed(self, *, keep_values: bool) -> Array:
+        if keep_values:
+            return TensorArray(packed(self.owner))
+        return TensorArray(_cuda.empty(self.shape, self.owner.dtype, self.gpu))
+
+    def assign(self, packed: Array) -> None:
+        self.owner.detach().copy_(packed.owner)
+
+    def mark_written(self) -> None:
+        mark_written(self.owner)

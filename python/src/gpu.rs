@@ -1,0 +1,109 @@
+//! The GPUs that this process has opened, each with its stager and pool.
+
+use std::ptr;
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+use cuda_pinned::{AllocOptions, Device, MemoryKind, Pool, Stager, Stream};
+use pyo3::prelude::*;
+
+use crate::error::{Failure, Result};
+use crate::simulator::SIMULATOR;
+
+static OPENED: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
+
+/// It is kept until the process ends.
+#[derive(Debug)]
+pub struct Gpu {
+    pub device: Device,
+    pub pool: Pool,
+    legacy: Stream,
+    stager: OnceLock<Stager>,
+}
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Gpu {
+    pub fn opened(_: Python<'_>) -> Vec<&'static Self> {
+        lock(&OPENED).clone()
+    }
+
+    pub fn get(py: Python<'_>, ordinal: usize) -> Result<&'static Self> {
+        let find = |all: &[&'static Self]| {
+            let mut all = all.iter().copied();
+            all.find(|gpu| gpu.device.ordinal() == ordinal)
+        };
+        if let Some(gpu) = find(&lock(&OPENED)) {
+            return Ok(gpu);
+        }
+        let gpu = py.detach(|| Self::open(ordinal))?;
+        let mut all = lock(&OPENED);
+        Ok(find(&all).unwrap_or_else(|| {
+            let gpu = &*Box::leak(Box::new(gpu));
+            all.push(gpu);
+            gpu
+        }))
+    }
+
+    fn open(ordinal: usize) -> Result<Self> {
+        let device = match SIMULATOR.get() {
+            Some((sim, _)) => sim.device(ordinal),
+            None => Device::open(ordinal),
+        }?;
+        let shared = AllocOptions::new().shared_across_fork(true);
+        Ok(Self {
+            pool: Pool::builder(&device).options(shared).build()?,
+            legacy: Stream::legacy(&device),
+            stager: OnceLock::new(),
+            device,
+        })
+    }
+
+    pub fn stager(&self) -> Result<&Stager> {
+        if let Some(stager) = self.stager.get() {
+            return Ok(stager);
+        }
+        let stager = Stager::new(&self.device)?;
+        Ok(self.stager.get_or_init(|| stager))
+    }
+
+    /// The stream that a framework knows by `handle`.
+    ///
+    /// # Safety
+    /// The handle is one of CUDA's special ones, or stays live while the result is used.
+    pub unsafe fn stream(&self, handle: usize) -> Result<Stream> {
+        match handle {
+            0 | 1 => Ok(self.legacy.clone()),
+            2 => Err(Failure::Named(
+                "ArgumentError",
+                "CUDA's per-thread default stream is not supported; make another stream current"
+                    .into(),
+            )),
+            _ => {
+                let handle = ptr::with_exposed_provenance_mut(handle);
+                // SAFETY: the caller says that it is live.
+                Ok(unsafe { Stream::from_raw(&self.device, handle, ()) }?)
+            }
+        }
+    }
+}
+
+#[pyfunction]
+pub fn device_count(py: Python<'_>) -> Result<usize> {
+    match SIMULATOR.get() {
+        Some(&(_, count)) => Ok(count),
+        None => Ok(py.detach(Device::count)?),
+    }
+}
+
+/// Whether `address` is pinned, once everything that was dropped has been released.
+#[pyfunction]
+pub fn is_pinned(py: Python<'_>, ordinal: usize, address: usize) -> Result<bool> {
+    let device = &Gpu::get(py, ordinal)?.device;
+    py.detach(|| {
+        device.reclaim();
+        let found = cuda_pinned::query(device, ptr::without_provenance::<u8>(address))?;
+        Ok(found.kind == MemoryKind::Pinned)
+    })
+}

@@ -1,0 +1,145 @@
+"""One interface to PyTorch on a GPU and to a stand-in for it, so that each test runs on both."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import pytest
+import torch
+from cuda_pinned import _frameworks, _native
+from cuda_pinned._jobs import HOST
+from cuda_pinned.torch import _cuda
+from torch import Tensor
+
+DTYPES = [
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint16),
+    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.bfloat16),
+    *(torch.float32, torch.float64, torch.complex64),
+]
+
+
+def noise(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Random bits."""
+    count = torch.Size(shape).numel()
+    top = 2 if dtype is torch.bool else 256
+    bits = torch.randint(top, ((count + 1) * dtype.itemsize,), dtype=torch.uint8)
+    return bits.view(dtype)[:count].reshape(shape)
+
+
+def same(left: Tensor, right: Tensor) -> bool:
+    """Whether shapes, dtypes and bits are equal, wherever the tensors are."""
+
+    def bits(tensor: Tensor) -> Tensor:
+        flat = torch.empty(tensor.numel() + 1, dtype=tensor.dtype)[1:]
+        flat.view(tensor.shape).copy_(tensor.detach().cpu())
+        return flat.view(torch.uint8)
+
+    alike = (left.shape, left.dtype) == (right.shape, right.dtype)
+    return alike and torch.equal(bits(left), bits(right))
+
+
+class RealGpu:
+    def put(self, tensor: Tensor) -> Tensor:
+        return tensor.cuda()
+
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.is_cuda
+
+    def is_pinned(self, tensor: Tensor) -> bool:
+        return tensor.is_pinned()
+
+    @contextlib.contextmanager
+    def held_stream(self, seconds: float = 0.2) -> Iterator[None]:
+        """Makes a new stream current, on which nothing starts for that long or a little longer."""
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+            torch.cuda._sleep(int(seconds * 2e9))  # type: ignore[no-untyped-call]
+            yield
+
+    def copy_later(self, to: Tensor, source: Tensor) -> None:
+        to.copy_(source, non_blocking=True)
+
+    @contextlib.contextmanager
+    def capture(self) -> Iterator[None]:
+        """Raises at its end if the capture was spoiled."""
+        counter = torch.ones(1, device="cuda")
+        counter += 1
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            counter += 1
+            yield
+
+
+class SimulatedGpu:
+    """CPU tensors over the simulator's device memory pass for CUDA tensors."""
+
+    def __init__(self, monkeypatch: pytest.MonkeyPatch) -> None:
+        self._memory: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._stream: _native.SimulatedStream | None = None
+        self._capturing = False
+        replacements = {
+            "resolve": lambda device: HOST if str(device) == "cpu" else 0,
+            "gpu_of": lambda tensor: 0 if self.holds(tensor) else HOST,
+            "stream": lambda gpu: self._stream.handle() if self._stream else 0,
+            "empty": self._empty,
+            "empty_like": self._empty_like,
+        }
+        for name, replacement in replacements.items():
+            monkeypatch.setattr(_cuda, name, replacement)
+        monkeypatch.setattr(_frameworks, "is_capturing", lambda: self._capturing)
+
+    def _empty(self, shape: Sequence[int], dtype: torch.dtype, gpu: int) -> Tensor:
+        return self._empty_like(torch.empty(shape, dtype=dtype), gpu)
+
+    def _empty_like(self, tensor: Tensor, gpu: int) -> Tensor:
+        like = torch.empty_like(tensor)
+        if gpu == HOST:
+            return like
+        memory = np.frombuffer(_native.SimulatedMemory(gpu, like.nbytes), np.uint8)
+        self._memory[memory.ctypes.data] = memory
+        storage = torch.from_numpy(memory).untyped_storage()
+        return like.set_(storage, 0, like.shape, like.stride())
+
+    def put(self, tensor: Tensor) -> Tensor:
+        return self._empty_like(tensor, 0).copy_(tensor)
+
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage().data_ptr() in self._memory
+
+    def is_pinned(self, tensor: Tensor) -> bool:
+        return _native.is_pinned(0, tensor.data_ptr())
+
+    @contextlib.contextmanager
+    def _new_stream(self) -> Iterator[_native.SimulatedStream]:
+        self._stream = _native.SimulatedStream()
+        try:
+            yield self._stream
+        finally:
+            self._stream = None
+
+    @contextlib.contextmanager
+    def held_stream(self, seconds: float = 0.2) -> Iterator[None]:
+        with self._new_stream() as stream:
+            stream.hold()
+            threading.Timer(seconds, stream.release).start()
+            yield
+
+    def copy_later(self, to: Tensor, source: Tensor) -> None:
+        assert self._stream is not None
+        self._stream.copy_later(to.data_ptr(), source.data_ptr(), source.nbytes)
+
+    @contextlib.contextmanager
+    def capture(self) -> Iterator[None]:
+        with self._new_stream() as stream:
+            stream.begin_capture()
+            self._capturing = True
+            try:
+                yield
+            finally:
+                self._capturing = False
+                stream.end_capture()
+
+
+Gpu: TypeAlias = RealGpu | SimulatedGpu

@@ -1,0 +1,94 @@
+"""`to_cuda` and `to_cpu`. A list makes them move a small tensor themselves."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import cuda_pinned.torch as cpt
+import pytest
+import torch
+from gpus import DTYPES, Gpu, noise, same
+from torch import Tensor
+
+VIEWS: dict[str, Callable[[Tensor], Tensor]] = {
+    "whole": lambda t: t,
+    "0-d": lambda t: t[1, 2, 3, 4],
+    "empty": lambda t: t[:0],
+    "offset": lambda t: t[1:],
+    "permuted": lambda t: t.permute(0, 2, 3, 1),
+    "gaps": lambda t: t[:, ::2].transpose(0, 3),
+    "expanded": lambda t: t[:1].expand(3, -1, -1, -1),
+    "conjugate": lambda t: t.conj(),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_each_dtype_and_layout_gives_pytorchs_result(
+    gpu: Gpu, view: Callable[[Tensor], Tensor]
+) -> None:
+    wholes = [noise(2, 3, 4, 5, dtype=dtype) for dtype in DTYPES[:-1]]
+    wholes.append(torch.randn(2, 3, 4, 5, dtype=torch.complex128))
+    values = [view(whole) for whole in wholes]
+    ups, downs = cpt.to_cuda(values), cpt.to_cpu([view(gpu.put(whole)) for whole in wholes])
+    for value, up, down in zip(values, ups, downs, strict=True):
+        assert same(up, value)
+        assert same(down, value)
+        assert (gpu.holds(up), gpu.holds(down)) == (True, False)
+        assert up.stride() == down.stride() == value.to("cpu", copy=True).stride()
+
+
+@pytest.mark.parametrize("size", [4096, 1 << 20, (40 << 20) + 1])
+def test_one_tensor_goes_there_and_back(gpu: Gpu, size: int) -> None:
+    values = noise(size, dtype=torch.uint8)
+    on_gpu = cpt.to_cuda(values)
+    assert gpu.holds(on_gpu)
+    assert cpt.to_cuda(on_gpu) is on_gpu
+    assert cpt.to_cpu(values) is values
+    assert same(cpt.to_cpu(on_gpu), values)
+
+
+def test_a_result_on_the_host_is_an_ordinary_tensor(gpu: Gpu) -> None:
+    result = cpt.to_cpu(gpu.put(noise(4 << 20)))
+    assert not gpu.is_pinned(result)
+    assert result.resize_(5 << 20).shape == (5 << 20,)
+
+
+class Batch(NamedTuple):
+    images: Tensor
+    name: str
+
+
+def test_containers_keep_their_types_and_ties(gpu: Gpu) -> None:
+    state, tied = torch.nn.BatchNorm1d(3).state_dict(), noise(3)
+    moved: Any = cpt.to_cuda({"state": state, "rest": [Batch(tied, "a"), (tied, None)]})
+    assert type(moved["state"]) is type(state)
+    assert moved["state"]._metadata == state._metadata  # type: ignore[attr-defined]
+    assert all(gpu.holds(t) and same(t, state[name]) for name, t in moved["state"].items())
+    batch, (again, nothing) = moved["rest"]
+    assert (type(batch), batch.name, nothing) == (Batch, "a", None)
+    assert batch.images is again
+    assert not any(map(gpu.holds, state.values()))
+
+
+def test_gradients_flow_back(gpu: Gpu) -> None:
+    weight = torch.nn.Parameter(torch.arange(4.0))
+    (back,) = cpt.to_cpu(cpt.to_cuda([weight]))
+    (back * back).sum().backward()  # type: ignore[no-untyped-call]
+    assert weight.grad is not None
+    assert weight.grad.tolist() == [0, 2, 4, 6]
+    with torch.no_grad():
+        assert not cpt.to_cuda([weight])[0].requires_grad
+
+
+def test_nothing_is_kept_after_the_call(gpu: Gpu) -> None:
+    values = noise(2 << 20)
+    on_gpu = cpt.to_cuda(values)
+    alive = [weakref.ref(values), weakref.ref(on_gpu)]
+    del values, on_gpu
+    assert [tensor() for tensor in alive] == [None, None]
+
+
+def test_other_layouts_are_left_to_pytorch(torch_cuda: Any) -> None:
+    on_gpu = cpt.to_cuda(torch.eye(3).to_sparse())
+    assert (on_gpu.is_cuda, on_gpu.is_sparse) == (True, True)
+    assert same(cpt.to_cpu(on_gpu).to_dense(), torch.eye(3))
