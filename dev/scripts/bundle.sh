@@ -14,11 +14,11 @@ if [[ ${1:-} == --packaged ]]; then
 fi
 
 # A flag that changed the profile would rebuild everything, so the copies are stripped instead.
-artifacts=$(cargo build --release --workspace --lib --bins --examples --test suite --features interop \
-    --message-format=json-render-diagnostics "$@")
+artifacts=$(cargo build --release --workspace --lib --bins --examples --test suite \
+    --features interop,cuda-pinned-python/dlpack-tests --message-format=json-render-diagnostics "$@")
 
 rm -rf bundle
-mkdir -p bundle/examples bundle/dlpack
+mkdir -p bundle/examples bundle/python
 while IFS= read -r executable; do
     case $executable in
     */peers-rust) copy=bundle/peers-rust ;;
@@ -29,11 +29,12 @@ while IFS= read -r executable; do
     strip -o "$copy" "$executable"
 done < <(sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' <<<"$artifacts")
 
-bridge=$(grep -o '[^"]*/libdlpack_bridge\.so' <<<"$artifacts")
-strip -o bundle/dlpack/libdlpack_bridge.so "$bridge"
-cp tests/dlpack/*.py bundle/dlpack
+# The package as its wheel would install it, so that the other machine needs no pip.
+cp -r python/cuda_pinned python/tests bundle/python
+module=$(grep -o '[^"]*/libcuda_pinned_native\.so' <<<"$artifacts")
+strip -o bundle/python/cuda_pinned/_native.abi3.so "$module"
 
-cp dev/peers/peers.py dev/peers/peers_worker.py bundle
+cp dev/peers/{peers,package}{,_worker}.py bundle
 
 install -m 755 dev/scripts/run-bundle.sh bundle/run.sh
 

@@ -4,14 +4,17 @@
 #   run.sh [STEP[@SECONDS][:ARGUMENTS]]...
 #   run.sh suite 'bench@120:alloc --json'
 #
-# Steps: info, roundtrip, suite, examples, dlpack, bench, peers, stress, sanitizer; by default all.
-# Each has a time limit, and a failed step does not stop the rest. If OUT names a folder, logs and
-# peers.json go there. dlpack needs pytest, NumPy, PyTorch and JAX in $PYTHON, or else in python3;
-# peers needs NumPy, PyTorch, safetensors and CuPy.
+# Steps: info, roundtrip, suite, examples, python, python-jax, bench, peers, python-peers, stress,
+# sanitizer; by default all. Each has a time limit, and a failed step does not stop the rest. If OUT
+# names a folder, logs and JSON files go there. The Python steps and peers run in $PYTHON, or else
+# in python3, and need pytest, NumPy, PyTorch, safetensors and CuPy; python-jax needs JAX.
 # One more step, packaged, runs only when named, and needs `dev/scripts/bundle.sh --packaged`.
 set -uo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 export CUDA_PINNED_REQUIRE_GPU=1
+
+python=(env "PYTHONPATH=$here/python${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1 "${PYTHON:-python3}" -B)
+pytest=("${python[@]}" -m pytest -q --tb=short -p no:cacheprovider)
 
 summary=()
 failed=0
@@ -33,7 +36,7 @@ attempt() {
     summary+=("$(printf '%-28s %4d s  %s' "$name" $((SECONDS - start)) "$result")")
 }
 
-(($#)) || set -- info roundtrip suite examples dlpack bench peers stress sanitizer
+(($#)) || set -- info roundtrip suite examples python python-jax bench peers python-peers stress sanitizer
 for request; do
     head=${request%%:*}
     step=${head%%@*}
@@ -58,12 +61,16 @@ for request; do
             attempt "example-${example##*/}" "${limit:-60}" "$example" "${arguments[@]}"
         done
         ;;
-    dlpack)
-        # A process each, so that one library's crash does not hide the others' results.
-        for library in numpy torch jax; do
-            attempt "dlpack-$library" "${limit:-120}" "${PYTHON:-python3}" -B -m pytest -q \
-                --tb=short -p no:cacheprovider "$here/dlpack/test_$library.py" "${arguments[@]}"
-        done
+    python)
+        attempt python "${limit:-120}" "${pytest[@]}" "$here/python/tests" \
+            --ignore "$here/python/tests/test_dlpack_jax.py" "${arguments[@]}"
+        ;;
+    python-jax)
+        attempt python-jax "${limit:-120}" "${pytest[@]}" "$here/python/tests/test_dlpack_jax.py" "${arguments[@]}"
+        ;;
+    python-peers)
+        attempt python-peers "${limit:-300}" "${python[@]}" "$here/package.py" \
+            --output "${OUT:-.}/python-peers.json" "${arguments[@]}"
         ;;
     peers)
         attempt peers "${limit:-140}" "${PYTHON:-python3}" -B "$here/peers.py" \

@@ -14,7 +14,7 @@ Device: TypeAlias = torch.device | str | int
 
 def start() -> None:
     """Starts PyTorch's CUDA. Until then it calls no memory pinned."""
-    if torch.cuda.is_initialized():
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         return
     _native.device_count()  # It raises with the reason if there is no driver or no GPU.
     if not torch.cuda.is_available():

@@ -48,11 +48,9 @@ def load_file(
     slices = slices or {}
     if isinstance(names, str):
         raise TypeError("names must be a list of names, not one string")
-    chosen = (
-        entries.keys()
-        if names is None and into is None
-        else set(names if names is not None else into or ())
-    )
+    if names is None:
+        names = entries if into is None else into
+    chosen = set(names)
     if absent := [name for name in (*chosen, *slices) if name not in entries]:
         raise CheckpointError(f"{filename} has no tensor {absent[0]!r} ({len(absent)} are missing)")
 

@@ -30,10 +30,11 @@ def to_cuda(data: T, device: _cuda.Device | None = None, *, progress: Progress |
 
     `progress(done, total)` is called with bytes about ten times a second, and at the end.
     """
-    if type(data) is Tensor and progress is None:
+    one: Any = data
+    if type(one) is Tensor and progress is None:
         try:
-            if data.nbytes < _SMALL:
-                return data.cuda() if device is None else data.cuda(device)  # type: ignore[return-value]
+            if one.nbytes < _SMALL:
+                return one.cuda() if device is None else one.cuda(device)  # type: ignore[return-value]
         except (RuntimeError, AssertionError):
             pass  # A sparse tensor has no `nbytes`. Any other cause is met again and named below.
     gpu = _cuda.resolve(device)
@@ -47,13 +48,14 @@ def to_cpu(data: T, *, progress: Progress | None = None) -> T:
 
     The results are ordinary tensors. They are not pinned, and large ones lie in huge pages.
     """
-    if type(data) is Tensor and progress is None:
+    one: Any = data
+    if type(one) is Tensor and progress is None:
         try:
-            small = data.nbytes < _SMALL
+            small = one.nbytes < _SMALL
         except RuntimeError:  # A sparse tensor has no `nbytes`.
             small = False
         if small:
-            return data.cpu()  # type: ignore[return-value]
+            return one.cpu()  # type: ignore[return-value]
     return _move(data, HOST, progress)  # type: ignore[no-any-return]
 
 

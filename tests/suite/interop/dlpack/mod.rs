@@ -1,4 +1,4 @@
-//! DLPack, against a producer and a consumer written in Rust. tests/dlpack has the real ones.
+//! DLPack, against a producer and a consumer written in Rust. python/tests has the real ones.
 
 pub mod export;
 pub mod import;
