@@ -134,6 +134,8 @@ def test_a_copy_waits_for_the_current_stream_while_threads_run(gpu: Gpu) -> None
 
 @pytest.mark.parametrize("up", [False, True])
 def test_ctrl_c_stops_a_job(gpu: Gpu, up: bool) -> None:
+    # A shell starts a background job with this signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     host, on_gpu = noise(2 << 20), gpu.put(noise(2 << 20))
     pair = (on_gpu, host) if up else (host, on_gpu)
     copy(*pair)
