@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use cuda_pinned::{AllocOptions, Device, MemoryKind, Pool, Stager, Stream};
 use pyo3::prelude::*;
 
-use crate::error::{Failure, Result};
+use crate::error::Result;
 use crate::simulator::SIMULATOR;
 
 static OPENED: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
@@ -75,11 +75,7 @@ impl Gpu {
     pub unsafe fn stream(&self, handle: usize) -> Result<Stream> {
         match handle {
             0 | 1 => Ok(self.legacy.clone()),
-            2 => Err(Failure::Named(
-                "ArgumentError",
-                "CUDA's per-thread default stream is not supported; make another stream current"
-                    .into(),
-            )),
+            2 => Ok(Stream::per_thread(&self.device)),
             _ => {
                 let handle = ptr::with_exposed_provenance_mut(handle);
                 // SAFETY: the caller says that it is live.

@@ -162,3 +162,11 @@ def test_a_capturing_stream_is_refused_and_not_spoiled(gpu: Gpu) -> None:
     with gpu.capture(), pytest.raises(cuda_pinned.CaptureError):
         copy(on_gpu, torch.ones(4))
     assert not on_gpu.cpu().any()
+
+
+def test_the_per_thread_default_stream_works(gpu: Gpu, monkeypatch: pytest.MonkeyPatch) -> None:
+    values, on_gpu, back = noise(2 << 20), gpu.put(torch.zeros(2 << 20)), torch.zeros(2 << 20)
+    monkeypatch.setattr("cuda_pinned.torch._cuda.stream", lambda gpu: 2)
+    copy(on_gpu, values)
+    copy(back, on_gpu)
+    assert same(back, values)
