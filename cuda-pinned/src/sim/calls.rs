@@ -1,8 +1,8 @@
 //! The runtime's calls, each under its C name.
 
-use std::mem::{self, MaybeUninit};
 use std::sync::Arc;
-use std::{io, ptr};
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::{io, mem, ptr};
 
 use super::machine::Class::{Enqueues, Plain, SpoilsCapture};
 use super::machine::{Locked, Machine};
@@ -39,9 +39,14 @@ impl Drop for Simulator {
 ///
 /// `from` must be readable and `to` writable for `bytes`.
 pub(super) unsafe fn move_bytes(from: usize, to: usize, bytes: usize) {
-    let from = ptr::with_exposed_provenance::<MaybeUninit<u8>>(from);
     // SAFETY: the caller's promise. The copy is untyped, so padding may pass through it.
-    unsafe { ptr::copy(from, ptr::with_exposed_provenance_mut(to), bytes) }
+    unsafe { crate::os::racy::copy(from, to, bytes) };
+    // Sanitizers do not see into assembly, so show them a write at each end.
+    for offset in [0, bytes.wrapping_sub(1)].into_iter().filter(|_| bytes > 0) {
+        // SAFETY: the byte was just written, and whatever may race with that may with this.
+        unsafe { AtomicU8::from_ptr(ptr::with_exposed_provenance_mut(to + offset)) }
+            .fetch_or(0, Ordering::Relaxed);
+    }
 }
 
 /// # Safety
