@@ -101,6 +101,18 @@ twins! {
     declaring_a_source_writable: "E0277",
         "struct Own; impl DeviceDestination<Own> for AssumeValid<Own> {}",
         "struct Own; fn take(view: DeviceView<Own>) -> impl DeviceDestination<Own> { view }";
+    a_reference_into_a_view: "E0608",
+        "let view = HostView::from(host); let _ = &view[..];",
+        "let view = HostView::from(host); let _ = &view.to_vec()[..];";
+    a_view_of_elements_that_a_race_could_spoil: "E0277",
+        "let _: HostView<bool> = alloc::<bool>(gpu, 1)?.into();",
+        "let _: HostView<u8> = alloc::<u8>(gpu, 1)?.into();";
+    a_view_of_a_shared_owner: "E0271",
+        "HostView::from(register(gpu, Arc::<[u8]>::from([1]))?);",
+        "HostView::from(register(gpu, Box::<[u8]>::from([1]))?);";
+    an_image_in_a_view: "E0277",
+        "image::Image::new(HostView::from(host), image::Layout::<u8>::packed(1, 1)?);",
+        "image::Image::new(host, image::Layout::<u8>::packed(1, 1)?);";
     declaring_a_shared_buffer_a_destination: "E0277",
         "#[derive(Clone, Copy)] struct Own; impl HostDestination<Own> for Arc<PinnedBuf<Own>> {}",
         "#[derive(Clone, Copy)] struct Own;

@@ -79,9 +79,9 @@ pub use error::{CudaError, Error, ErrorKind, Failed, Result};
 #[cfg(feature = "dlpack")]
 pub use interop::dlpack;
 pub use memory::{
-    Access, AllocFlags, AllocOptions, AssumeValid, DeviceBuf, DeviceView, Exclusive, MemoryKind,
-    PinnedBuf, PointerInfo, RegisterFlags, Registered, Shared, StableMemory, alloc, query,
-    register, register_with, with_registered, with_registered_mut,
+    Access, AllocFlags, AllocOptions, AssumeValid, DeviceBuf, DeviceView, Exclusive, HostView,
+    MemoryKind, PinnedBuf, PointerInfo, RegisterFlags, Registered, Shared, StableMemory, alloc,
+    query, register, register_with, with_registered, with_registered_mut,
 };
 pub use pool::{Pool, PoolBuilder, PoolFuture, PoolRegion, PoolRequest, PoolStats, Unfilled};
 pub use staging::{DownloadJob, Progress, Ring, Slot, Stager, StagerBuilder, UploadJob};

@@ -36,10 +36,10 @@ impl Stream {
     ) -> Result<Upload<Vec<B>>, Failed<Vec<B>>> {
         let devices = Vec::from_iter(destinations);
         Transfer::start(self, sources, |submission, sources| {
-            let slices = sources.iter().map(|source| source.host_slice(Token(())));
+            let hosts = HostBuffers::new(sources.iter().map(|one| one.host_ptr(Token(()))));
             // SAFETY: the transfer owns the sources until the work ends, and only shares them.
             pieces.with_plan(Token(()), |plan| unsafe {
-                plan.run(submission, Direction::Up, &shared(slices), devices)
+                plan.run(submission, Direction::Up, &hosts, devices)
             })
         })
     }
@@ -57,10 +57,13 @@ impl Stream {
     ) -> Result<Transfer<Vec<B>>, Failed<Vec<B>>> {
         let devices = Vec::from_iter(sources);
         Transfer::start(self, destinations, |submission, destinations| {
+            let are_views = destinations.iter().any(|one| one.is_view(Token(())));
             let slices = destinations.iter_mut();
-            let hosts = exclusive(slices.map(|one| one.host_slice_mut(Token(()))));
+            let mut hosts =
+                HostBuffers::new(slices.map(|one| one.host_ptr_mut(Token(())).cast_const()));
+            hosts.may_overlap = are_views;
             // SAFETY: the transfer owns the destinations until the work ends, and shows none of
-            // them; each is the only way to its elements. A `DeviceSource` holds valid elements.
+            // them; each is a view or the only way to its elements. A `DeviceSource` holds valid elements.
             pieces.with_plan(Token(()), |plan| unsafe {
                 plan.run(submission, Direction::Down, &hosts, devices)
             })

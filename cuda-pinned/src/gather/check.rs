@@ -255,10 +255,11 @@ impl<'a> Checked<'a> {
         })
     }
 
-    /// Refuses pieces that share a byte because their device views do. `spans` are those views',
+    /// Refuses pieces that share a byte because their views on `side` do. `spans` are those views',
     /// and no pieces of a single view overlap.
     pub fn require_disjoint_views(
         &self,
+        side: Side,
         spans: &[Range<usize>],
         addresses: &[usize],
         size: usize,
@@ -271,12 +272,15 @@ impl<'a> Checked<'a> {
         if !any_overlap(views.collect()) {
             return Ok(());
         }
-        let overlap = self.overlap(|&Piece { device, len, .. }| {
-            in_bytes(addresses[device.index], device.offset..device.offset + len)
+        let overlap = self.overlap(|piece| {
+            let at = side.of(piece);
+            in_bytes(addresses[at.index], at.offset..at.offset + piece.len)
         });
-        overlap.map_or(Ok(()), |pair| {
-            Err(overlapping(pair, "device allocation, through two views"))
-        })
+        let memory = match side {
+            Side::Host => "host buffer, through two views",
+            Side::Device => "device allocation, through two views",
+        };
+        overlap.map_or(Ok(()), |pair| Err(overlapping(pair, memory)))
     }
 
     /// The numbers of two pieces whose ranges overlap.
@@ -360,7 +364,13 @@ mod tests {
             let found = match pieces.fit(Side::Device, &lengths) {
                 Err(_) => 0,
                 Ok(_) if pieces.require_disjoint(Side::Device).is_err() => 1,
-                Ok(spans) if pieces.require_disjoint_views(spans, &addresses, 2).is_err() => 2,
+                Ok(spans)
+                    if pieces
+                        .require_disjoint_views(Side::Device, spans, &addresses, 2)
+                        .is_err() =>
+                {
+                    2
+                }
                 Ok(_) => 3,
             };
             assert_eq!(found, expected, "{all:?} {lengths:?} {addresses:?}");

@@ -20,6 +20,8 @@ pub(super) struct HostBuffers {
     lengths: Vec<usize>,
     /// Of an element.
     size: usize,
+    /// Whether two of them can share bytes, as views can.
+    pub may_overlap: bool,
 }
 
 impl HostBuffers {
@@ -31,6 +33,7 @@ impl HostBuffers {
             addresses,
             lengths,
             size: size_of::<T>(),
+            may_overlap: false,
         }
     }
 
@@ -104,8 +107,8 @@ impl PlanRef<'_> {
     ///
     /// # Safety
     /// `hosts` are slices of `T` that stay as the direction needs until the work ends: unwritten
-    /// going up; unused, and apart from each other, coming down. Coming down, `devices` hold valid
-    /// elements.
+    /// going up; unused, and apart from each other, coming down. Views need only stay alive. Coming
+    /// down, `devices` hold valid elements.
     pub(super) unsafe fn run<'a, T>(
         &self,
         submission: &mut Submission<'a>,
@@ -126,6 +129,9 @@ impl PlanRef<'_> {
         if pieces.count == 0 || size == 0 {
             return Ok(());
         }
+        if direction == Direction::Down && hosts.may_overlap && host_spans.len() > 1 {
+            pieces.require_disjoint_views(Side::Host, host_spans, &hosts.addresses, size)?;
+        }
         let mapped = hosts.mapped(submission, host_spans, direction)?;
         let route = if mapped.is_some() {
             Route::choose(submission, *self, size)?
@@ -143,7 +149,7 @@ impl PlanRef<'_> {
             bound.push(device.bind(submission)?);
         }
         if direction == Direction::Up && device_spans.len() > 1 {
-            pieces.require_disjoint_views(device_spans, &bound, size)?;
+            pieces.require_disjoint_views(Side::Device, device_spans, &bound, size)?;
         }
 
         match (route, &mapped) {

@@ -96,7 +96,7 @@ impl Stream {
         to: L,
     ) -> Result<Upload<B>, Failed<B>> {
         Transfer::start(self, source, |submission, source| {
-            let host = ptr::from_ref(source.host_slice(Token(())));
+            let host = source.host_ptr(Token(()));
             // SAFETY: the transfer owns the source until the work ends, and only shares it.
             unsafe { copy(submission, Direction::Up, (host, from), (destination, to)) }
         })
@@ -114,7 +114,7 @@ impl Stream {
         to: L,
     ) -> Result<Transfer<B>, Failed<B>> {
         Transfer::start(self, destination, |submission, destination| {
-            let host = ptr::from_mut(destination.host_slice_mut(Token(()))).cast_const();
+            let host = destination.host_ptr_mut(Token(())).cast_const();
             // SAFETY: the transfer owns the destination until the work ends, and shows none of it.
             unsafe { copy(submission, Direction::Down, (host, to), (source, from)) }
         })

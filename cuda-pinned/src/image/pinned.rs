@@ -181,7 +181,7 @@ impl<B: Storage> Image<Layout<B::Item>, B> {
     /// # Errors
     /// [`ErrorKind::InvalidArgument`] if they have no size. The storage comes back.
     pub fn from_row(storage: B) -> Result<Self, Failed<B>> {
-        match Layout::packed(storage.host_slice(Token(())).len(), 1) {
+        match Layout::packed(storage.host_ptr(Token(())).len(), 1) {
             Ok(layout) => Self::new(storage, layout),
             Err(error) => Err(Failed::returning(error, storage)),
         }

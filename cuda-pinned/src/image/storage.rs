@@ -1,5 +1,4 @@
 //! The pinned memory that an image can sit in.
-#![forbid(unsafe_code)]
 
 use std::sync::Arc;
 
@@ -50,9 +49,12 @@ impl<B: Storage + HostDestination<B::Item>> StorageMut for B {}
 
 // Only elements of no size can fail to cast, and those hold no bytes.
 pub(super) fn bytes_of<B: Storage>(storage: &B) -> &[u8] {
-    bytemuck::try_cast_slice(storage.host_slice(Token(()))).unwrap_or_default()
+    // SAFETY: no `Storage` is a view, so its elements are unwritten while it is borrowed.
+    bytemuck::try_cast_slice(unsafe { &*storage.host_ptr(Token(())) }).unwrap_or_default()
 }
 
 pub(super) fn bytes_of_mut<B: StorageMut>(storage: &mut B) -> &mut [u8] {
-    bytemuck::try_cast_slice_mut(storage.host_slice_mut(Token(()))).unwrap_or_default()
+    // SAFETY: no `Storage` is a view, so this exclusive borrow is the only way to its elements.
+    bytemuck::try_cast_slice_mut(unsafe { &mut *storage.host_ptr_mut(Token(())) })
+        .unwrap_or_default()
 }

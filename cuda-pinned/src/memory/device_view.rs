@@ -1,3 +1,4 @@
+use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
 use std::sync::{Arc, Mutex};
@@ -211,19 +212,25 @@ impl<T: Pod> DeviceView<T> {
     /// # Errors
     /// [`ErrorKind::Misaligned`] if the address or the size does not suit `U`.
     pub fn cast<U: Pod>(&self) -> Result<DeviceView<U>> {
-        let (bytes, size) = (self.len * size_of::<T>(), size_of::<U>());
-        if !bytes.is_multiple_of(size) {
-            let message = format!("{bytes} bytes are not a whole number of {size}-byte elements");
-            return Err(Error::new(ErrorKind::Misaligned, message));
-        }
-        if bytes > 0 {
-            require_aligned::<U>(self.address)?;
-        }
-        Ok(self.part(0, bytes.checked_div(size).unwrap_or(0)))
+        let bytes = self.len * size_of::<T>();
+        Ok(self.part(0, len_after_cast::<U>(self.address, bytes)?))
     }
 }
 
-fn require_aligned<T>(address: usize) -> Result<()> {
+/// How many elements of `U` the `bytes` at `address` are, if they suit that type.
+pub(super) fn len_after_cast<U>(address: usize, bytes: usize) -> Result<usize> {
+    let size = size_of::<U>();
+    if !bytes.is_multiple_of(size) {
+        let message = format!("{bytes} bytes are not a whole number of {size}-byte elements");
+        return Err(Error::new(ErrorKind::Misaligned, message));
+    }
+    if bytes > 0 {
+        require_aligned::<U>(address)?;
+    }
+    Ok(bytes.checked_div(size).unwrap_or(0))
+}
+
+pub(super) fn require_aligned<T>(address: usize) -> Result<()> {
     if address.is_multiple_of(align_of::<T>()) {
         return Ok(());
     }

@@ -2,7 +2,6 @@
 
 pub(crate) mod backoff;
 pub(crate) mod process;
-#[cfg(any(test, feature = "sim"))]
 pub(crate) mod racy;
 pub(crate) mod team;
 

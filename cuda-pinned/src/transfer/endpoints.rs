@@ -10,7 +10,7 @@ use super::Submission;
 use crate::device::Device;
 use crate::error::Result;
 use crate::memory::{
-    AssumeValid, DeviceBuf, DeviceView, Exclusive, PinnedBuf, Registered, StableMemory,
+    AssumeValid, DeviceBuf, DeviceView, Exclusive, HostView, PinnedBuf, Registered, StableMemory,
 };
 use sealed::{Bind, Cargo, Host, HostMut, Token, Valid, Writable};
 
@@ -32,9 +32,15 @@ pub(crate) mod sealed {
         }
     }
 
-    /// Elements that stay where they are, and unwritten, when the value is moved or shared.
+    /// Elements that stay where they are when the value is moved or shared. Unless it is a view,
+    /// they stay unwritten too.
     pub trait Host<T>: Cargo {
-        fn host_slice(&self, _: Token) -> &[T];
+        fn host_ptr(&self, _: Token) -> *const [T];
+
+        /// Whether others may write the elements, so that no reference may point into them.
+        fn is_view(&self, _: Token) -> bool {
+            false
+        }
 
         /// Whether this owns a registration that `device` can know of. Others can pin shared
         /// elements too, so the registry does not tell.
@@ -43,9 +49,9 @@ pub(crate) mod sealed {
         }
     }
 
-    /// As `Host`, and nothing else reaches the elements.
+    /// As `Host`, and the elements may be written. Unless it is a view, nothing else reaches them.
     pub trait HostMut<T>: Host<T> {
-        fn host_slice_mut(&mut self, _: Token) -> &mut [T];
+        fn host_ptr_mut(&mut self, _: Token) -> *mut [T];
     }
 
     pub trait Bind<T> {
@@ -68,8 +74,8 @@ pub(crate) mod sealed {
     pub trait Writable<T> {}
 }
 
-/// Pinned memory that an owned upload can take: a [`PinnedBuf`], a [`Registered`], or an [`Arc`]
-/// of either, which several uploads can share. Sealed.
+/// Pinned memory that an owned upload can take: a [`PinnedBuf`], a [`Registered`], an [`Arc`] of
+/// either, which several uploads can share, or a [`HostView`]. Sealed.
 ///
 /// It has no methods. Generic code that reads the elements adds a bound such as `AsRef<[T]>`:
 ///
@@ -91,16 +97,16 @@ pub(crate) mod sealed {
 /// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not pinned memory that an upload can own",
-    note = "pass a `PinnedBuf`, a `Registered` or an `Arc` of either, by value",
+    note = "pass a `PinnedBuf`, a `Registered`, an `Arc` of either or a `HostView`, by value",
     note = "to borrow a slice or a `Vec`, use `Stager::upload` or `Stream::scope`"
 )]
 pub trait HostSource<T>: Host<T> + Send + 'static {}
 
-/// Pinned memory that an owned download can take: a [`PinnedBuf`], or a [`Registered`] with
-/// [`Exclusive`] access. Sealed.
+/// Pinned memory that an owned download can take: a [`PinnedBuf`], a [`Registered`] with
+/// [`Exclusive`] access, or a [`HostView`]. Sealed.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not pinned memory that a download can own and write",
-    note = "pass a `PinnedBuf`, or a `Registered` that is not shared, by value",
+    note = "pass a `PinnedBuf`, a `Registered` that is not shared, or a `HostView`, by value",
     note = "to borrow a slice or a `Vec`, use `Stager::download` or `Stream::scope`"
 )]
 pub trait HostDestination<T>: HostSource<T> + HostMut<T> {}
@@ -138,14 +144,14 @@ macro_rules! impl_cargo {
 macro_rules! impl_host {
     ([$($generics:tt)*] Host<$item:ty> for $type:ty: $slice:path) => {
         impl<$($generics)*> Host<$item> for $type {
-            fn host_slice(&self, _: Token) -> &[$item] {
+            fn host_ptr(&self, _: Token) -> *const [$item] {
                 $slice(self)
             }
         }
     };
     ([$($generics:tt)*] HostMut<$item:ty> for $type:ty: $slice:path) => {
         impl<$($generics)*> HostMut<$item> for $type {
-            fn host_slice_mut(&mut self, _: Token) -> &mut [$item] {
+            fn host_ptr_mut(&mut self, _: Token) -> *mut [$item] {
                 $slice(self)
             }
         }
@@ -156,6 +162,7 @@ pub(crate) use {impl_cargo, impl_host};
 
 impl_cargo! {
     [] (): |_, _| 0;
+    [T: Pod] HostView<T>: |view, _| view.memory.bytes;
     [O: StableMemory] Registered<O>: |memory, _| size_of_val(&memory[..]);
     [O: StableMemory] Arc<Registered<O>>: |memory, _| size_of_val(&memory[..]);
 }
@@ -179,8 +186,8 @@ impl<T: Copy + Send + 'static> HostSource<T> for PinnedBuf<T> {}
 impl<T: Copy + Send + 'static> HostDestination<T> for PinnedBuf<T> {}
 
 impl<O: StableMemory> Host<O::Item> for Registered<O> {
-    fn host_slice(&self, _: Token) -> &[O::Item] {
-        self
+    fn host_ptr(&self, _: Token) -> *const [O::Item] {
+        &raw const self[..]
     }
 
     fn is_registered_for(&self, device: &Device, _: Token) -> bool {
@@ -212,8 +219,8 @@ impl<T, B: Host<T>> Host<T> for Arc<B>
 where
     Self: Cargo,
 {
-    fn host_slice(&self, token: Token) -> &[T] {
-        (**self).host_slice(token)
+    fn host_ptr(&self, token: Token) -> *const [T] {
+        (**self).host_ptr(token)
     }
 
     fn is_registered_for(&self, device: &Device, token: Token) -> bool {
@@ -222,6 +229,21 @@ where
 }
 
 impl<T, B: HostSource<T> + Sync> HostSource<T> for Arc<B> where Self: Cargo {}
+
+impl<T: Pod> Host<T> for HostView<T> {
+    fn host_ptr(&self, _: Token) -> *const [T] {
+        self.as_raw_slice()
+    }
+
+    fn is_view(&self, _: Token) -> bool {
+        true
+    }
+}
+
+impl_host!([T: Pod] HostMut<T> for HostView<T>: Self::as_raw_slice);
+
+impl<T: Pod> HostSource<T> for HostView<T> {}
+impl<T: Pod> HostDestination<T> for HostView<T> {}
 
 impl<B: Cargo> Cargo for Vec<B> {
     fn cargo_bytes(&self, token: Token) -> usize {

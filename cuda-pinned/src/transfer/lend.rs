@@ -5,12 +5,14 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::thread;
 
+use bytemuck::Pod;
+
 use super::Parking;
 use super::impl_cargo;
 use super::sealed::{Cargo, Host, Token};
 use super::{Scope, Stream, Submission, Transfer};
 use crate::error::{Failed, Result};
-use crate::memory::{DeviceBuf, DeviceView, PinnedBuf, Registered, StableMemory};
+use crate::memory::{DeviceBuf, DeviceView, HostView, PinnedBuf, Registered, StableMemory};
 use crate::runtime::Direction;
 
 /// Lent memory, as a kernel sees it.
@@ -27,7 +29,7 @@ pub struct Loan {
     pub writable: bool,
 }
 
-/// What [`Stream::lend`] and [`Scope::lend`] take: pinned buffers and slices of them, device
+/// What [`Stream::lend`] and [`Scope::lend`] take: pinned buffers, slices and views, device
 /// memory, cudarc's `CudaSlice` and references to it, and tuples and vectors of those. Sealed.
 pub trait Lend: Cargo {
     /// What the borrower gets: a [`Loan`], or a tuple or vector of them.
@@ -87,10 +89,11 @@ impl_lend! {
     [T: Copy] PinnedBuf<T>: |buffer, s| host_loan(s, &raw mut buffer[..], true);
     [T: Copy] &mut [T]: |slice, s| host_loan(s, &raw mut **slice, true);
     [T: Copy] &[T]: |slice, s| host_loan(s, *slice, false);
-    [T: Copy] Arc<PinnedBuf<T>>: |buffer, s| host_loan(s, buffer.host_slice(Token(())), false);
+    [T: Copy] Arc<PinnedBuf<T>>: |buffer, s| host_loan(s, buffer.host_ptr(Token(())), false);
     // A registration of shared memory is read-only, which the loan then says.
     [O: StableMemory] Registered<O>: |buffer, s| host_loan(s, buffer.as_raw_slice(), true);
     [O: StableMemory] Arc<Registered<O>>: |buffer, s| host_loan(s, buffer.as_raw_slice(), false);
+    [T: Pod] HostView<T>: |view, s| host_loan(s, view.as_raw_slice(), true);
     [T] DeviceView<T>: |view, s| device_loan(s, view);
     [T] DeviceBuf<T>: |buffer, s| device_loan(s, buffer);
     [T] &DeviceView<T>: |view, s| device_loan(s, view);

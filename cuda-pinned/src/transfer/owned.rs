@@ -239,6 +239,12 @@ impl IntoFuture for Event {
     }
 }
 
+fn part_of<T>(all: *const [T], range: impl RangeBounds<usize>) -> Result<*const [T]> {
+    let range = within(range, all.len())?;
+    let start = all.cast::<T>().wrapping_add(range.start);
+    Ok(ptr::slice_from_raw_parts(start, range.len()))
+}
+
 impl Stream {
     /// Starts copying `source` to the device. It takes the buffer until the copy has ended.
     ///
@@ -266,8 +272,7 @@ impl Stream {
         destination: impl DeviceDestination<T>,
     ) -> Result<Upload<B>, Failed<B>> {
         Transfer::start(self, source, |submission, source| {
-            let all = source.host_slice(Token(()));
-            let part = &all[within(range, all.len())?];
+            let part = part_of(source.host_ptr(Token(())), range)?;
             // SAFETY: the transfer owns the source until the work ends, and only shares it.
             unsafe { submission.copy_slice(Direction::Up, part, destination) }
         })
@@ -298,13 +303,10 @@ impl Stream {
         range: impl RangeBounds<usize>,
     ) -> Result<Transfer<B>, Failed<B>> {
         Transfer::start(self, destination, |submission, destination| {
-            let all = destination.host_slice_mut(Token(()));
-            let range = within(range, all.len())?;
+            let part = part_of(destination.host_ptr_mut(Token(())), range)?;
             // SAFETY: the transfer owns the destination until the work ends, and shows none of
             // it. A `DeviceSource` holds valid elements.
-            unsafe {
-                submission.copy_slice(Direction::Down, ptr::from_mut(&mut all[range]), source)
-            }
+            unsafe { submission.copy_slice(Direction::Down, part, source) }
         })
     }
 }

@@ -167,7 +167,8 @@ impl<'a> Submission<'a> {
     ///
     /// # Safety
     /// `device` lies in memory bound to this submission. The host range is valid, and stays as
-    /// the direction needs until the work ends: unwritten going up, and unused coming down.
+    /// the direction needs until the work ends: unwritten going up, and unused coming down. Memory
+    /// of a [`HostView`](crate::HostView) need only stay alive.
     pub(crate) unsafe fn copy(
         &mut self,
         direction: Direction,

@@ -115,16 +115,22 @@ impl Export {
     /// [`ErrorKind::OutOfBounds`] if the tensor does not lie within the buffer,
     /// [`ErrorKind::TooLarge`] if it overflows a size, [`ErrorKind::Misaligned`] if its elements
     /// are not aligned or, with no shape, do not fill the buffer, and
-    /// [`ErrorKind::InvalidArgument`] if strides and shape differ in length or an element is not
-    /// whole bytes. The buffer comes back.
+    /// [`ErrorKind::InvalidArgument`] if strides and shape differ in length, an element is not
+    /// whole bytes, or `buffer` is a [`HostView`](crate::HostView). The buffer comes back.
     pub fn buffer_as<T: Pod, B: HostDestination<T>>(
         &self,
         device: &Device,
         mut buffer: B,
         data_type: DataType,
     ) -> Result<Tensor, Failed<B>> {
-        let memory = buffer.host_slice_mut(Token(()));
-        let (bytes, start) = (size_of_val(memory), memory.as_mut_ptr().cast::<c_void>());
+        if buffer.is_view(Token(())) {
+            let message = "a `HostView` cannot be exported, since a tensor's consumer takes its \
+                           memory for its own; export the buffer from `HostView::into_owner`";
+            let error = Error::new(ErrorKind::InvalidArgument, message);
+            return Err(Failed::returning(error, buffer));
+        }
+        let memory = buffer.host_ptr_mut(Token(()));
+        let (bytes, start) = (memory.len() * size_of::<T>(), memory.cast::<c_void>());
         let placed = device
             .refuse_if_forked()
             .and_then(|()| self.place(start.addr(), bytes, data_type));
