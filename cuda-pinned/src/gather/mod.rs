@@ -23,10 +23,12 @@
 //!
 //! The calls are [`Stream::upload_pieces`](crate::Stream::upload_pieces),
 //! [`Stream::download_pieces`](crate::Stream::download_pieces), and those of the same names on
-//! [`Scope`](crate::Scope).
+//! [`Scope`](crate::Scope). For views and graphs there is
+//! [`Stream::enqueue_upload_pieces`](crate::Stream::enqueue_upload_pieces).
 
 mod calls;
 mod check;
+mod enqueue;
 mod kernel;
 mod launch;
 mod options;

@@ -10,7 +10,7 @@ pub enum Method {
     /// A kernel that reads or writes the pinned memory itself. The choice for small pieces.
     Kernel,
     /// CUDA's batch copy. The choice for large pieces; it needs a driver for CUDA 12.8, and a
-    /// stream other than the legacy one.
+    /// stream that is neither the legacy one nor capturing.
     Batch,
     /// A `cudaMemcpyAsync` for each piece. It always works, on memory that is not pinned too.
     Loop,

@@ -2,15 +2,33 @@
 #![forbid(unsafe_code)]
 
 use super::kernel;
-use super::options::Method;
+use super::options::{Method, Options};
 use super::plan::PlanRef;
 use crate::error::Result;
-use crate::runtime::gather::RawKernel;
+use crate::runtime::gather::{LANES, RawKernel, TILE};
 use crate::transfer::Submission;
 
 /// From this mean size of a piece, the copy engines are used. `bench gather` on an H200 (PCIe 5),
 /// kernel against batch call, up: 47.9 and 47.0 GB/s at 512 KiB, and 49.7 and 51.1 at 1 MiB.
 const LARGE_PIECE: usize = 1 << 20;
+
+impl PlanRef<'_> {
+    /// Fills in what the user left open, for pieces that move between kernels, where the time to
+    /// the last byte counts and the bandwidth does not. Elements have `size` bytes.
+    pub(super) fn for_a_step(mut self, size: usize) -> Self {
+        let (options, bytes) = (&mut self.options, self.pieces.elements.saturating_mul(size));
+        if self.pieces.count == 1 && bytes < LARGE_PIECE {
+            options.preferred.get_or_insert(Method::Kernel);
+        }
+        if options.threads == Options::default().threads {
+            // A few tiles get a block each, so that no one multiprocessor has to fetch them all.
+            let tiles = (bytes / TILE).saturating_add(self.pieces.count);
+            let warps = tiles.div_ceil(options.max_blocks.max(1) as usize);
+            options.threads = warps.clamp(1, (options.threads / LANES) as usize) as u32 * LANES;
+        }
+        self
+    }
+}
 
 /// A method that is ready to run.
 pub(super) enum Route {
@@ -34,7 +52,10 @@ impl Route {
         {
             return Ok(Self::Kernel(kernel));
         }
-        let batches = wanted != Method::Loop && submission.stream().takes_batches();
+        // CUDA cannot capture a batch.
+        let batches = wanted != Method::Loop
+            && !submission.is_recording()
+            && submission.stream().takes_batches();
         Ok(if batches { Self::Batch } else { Self::Loop })
     }
 

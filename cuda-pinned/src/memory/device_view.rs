@@ -18,6 +18,11 @@ pub(crate) trait Backing: Send + Sync {
         Ok(())
     }
 
+    /// Readies the memory for a graph, which may run on any stream, at any time.
+    fn prepare_for_graph(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Called once nothing uses the memory, and not again after a success.
     fn release(&mut self, device: &Device) -> Result<()>;
 }

@@ -6,6 +6,7 @@
 
 pub(crate) mod cudart;
 pub(crate) mod gather;
+pub(crate) mod graph;
 pub(crate) mod image;
 
 use std::io;
@@ -97,7 +98,9 @@ pub(crate) struct Versions {
 ///
 /// Calls from `host_alloc` on act on the context that is current on the calling thread. An
 /// `unsafe` method has the contract of the C call that it names, and its handles must be live.
-pub(crate) trait Runtime: gather::GatherCalls + Send + Sync + 'static {
+pub(crate) trait Runtime:
+    gather::GatherCalls + graph::GraphCalls + Send + Sync + 'static
+{
     fn is_simulated(&self) -> bool;
     fn versions(&self) -> Versions;
 

@@ -1,5 +1,7 @@
 //! The gather kernel and the batch copy.
 
+use std::sync::Arc;
+
 use super::address::on_host;
 use super::calls::{Simulator, copy, move_bytes};
 use super::machine::Class::{Enqueues, SpoilsCapture};
@@ -54,23 +56,23 @@ impl GatherCalls for Simulator {
             if !fits {
                 return Err(CudaError::InvalidValue);
             }
-            let copies = copies(launch);
+            let copies = Arc::<[_]>::from(copies(launch));
             let sides = |&(from, to, bytes)| [from..from + bytes, to..to + bytes];
             let ranges = Vec::from_iter(copies.iter().flat_map(sides));
             let body = move || {
                 // Backwards, since the kernel promises no order.
-                for (from, to, bytes) in copies.into_iter().rev() {
+                for &(from, to, bytes) in copies.iter().rev() {
                     // SAFETY: the closure runs only while its claims on these ranges hold.
                     unsafe { move_bytes(on_host(from), on_host(to), bytes) };
                 }
             };
-            let mut work = state.kernel(stream, &ranges, Box::new(body));
+            let mut work = state.kernel(stream, &ranges, Box::new(body.clone()));
             if let Work::Touch(claims, _) = &mut work {
                 // Each claim costs a look at the process's mappings.
                 claims.sort_unstable();
                 claims.dedup();
             }
-            state.enqueue(stream, work).map(drop)
+            state.enqueue_or_record(stream, work, body).map(drop)
         })
     }
 
@@ -94,6 +96,9 @@ impl GatherCalls for Simulator {
                     return Err(CudaError::InvalidValue);
                 }
                 let stream = state.resolve(context, stream)?;
+                if state.capture_origin(stream)?.is_some() {
+                    return Err(CudaError::StreamCaptureUnsupported);
+                }
                 let mut addresses = to.iter().chain(&*from);
                 if addresses.any(|&address| state.is_misaddressed(context, address as usize)) {
                     return state

@@ -169,6 +169,12 @@ impl Memory {
         self.regions.get(&claim.start).filter(|r| r.id == claim.id)
     }
 
+    /// Where the region was, if it has been released.
+    pub fn gone(&self, claim: Claim) -> Option<usize> {
+        let is_gone = self.get(claim).is_none_or(|region| region.released);
+        is_gone.then_some(claim.start)
+    }
+
     fn update(&mut self, claims: &[Claim], change: impl Fn(&mut Region)) {
         for claim in claims {
             let region = self.regions.get_mut(&claim.start);

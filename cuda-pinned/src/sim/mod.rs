@@ -37,6 +37,7 @@ mod default_streams;
 mod failure;
 mod foreign;
 mod gather;
+mod graph;
 mod image;
 mod machine;
 mod mapping;
@@ -53,6 +54,7 @@ use std::sync::Arc;
 pub use builder::SimBuilder;
 pub use failure::{Failure, Injected};
 pub use foreign::Foreign;
+pub use graph::Graph;
 pub use report::{Report, Violation, ViolationKind};
 
 use crate::Stream;

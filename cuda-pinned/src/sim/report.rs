@@ -78,7 +78,8 @@ pub enum ViolationKind {
     UnmappedWhileRegistered,
     /// Work came to stream-ordered memory before its allocation did. That work is skipped.
     UsedBeforeAllocation,
-    /// Work was queued on a capturing stream, so it did not run.
+    /// Work was queued on a capturing stream by a call that keeps nothing alive for a graph.
+    /// It did not run.
     Captured,
     /// Memory was gone by the time that a texture object over it was destroyed.
     ReleasedUnderTexture,

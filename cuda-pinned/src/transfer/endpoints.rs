@@ -57,6 +57,11 @@ pub(crate) mod sealed {
     pub trait Bind<T> {
         fn elements(&self, _: Token) -> usize;
 
+        /// Whether binding takes a hold on the memory that can outlast the call, as a graph needs.
+        fn can_be_kept(&self, _: Token) -> bool {
+            false
+        }
+
         /// Keeps the memory alive for the submission's work, orders that work after whatever it
         /// must follow, and gives the device address.
         fn bind<'a>(self, submission: &mut Submission<'a>) -> Result<usize>
@@ -266,6 +271,10 @@ macro_rules! bind_by_view {
             fn elements(&self, _: Token) -> usize {
                 let $this = self;
                 $view.len()
+            }
+
+            fn can_be_kept(&self, _: Token) -> bool {
+                true
             }
 
             fn bind<'a>(self, submission: &mut Submission<'a>) -> Result<usize>

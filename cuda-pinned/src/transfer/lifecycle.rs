@@ -125,6 +125,19 @@ impl Kept {
         self.bytes = self.bytes.saturating_add(other.bytes);
     }
 
+    pub fn owner_count(&self) -> usize {
+        self.owners.len()
+    }
+
+    /// Another hold on the owners, without the leases.
+    pub fn share_owners(&self) -> Self {
+        Self {
+            leases: Vec::new(),
+            owners: self.owners.clone(),
+            bytes: self.bytes,
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.owners.is_empty() && self.leases.is_empty()
     }

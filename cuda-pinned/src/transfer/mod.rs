@@ -7,8 +7,10 @@
 mod completion;
 mod device_alloc;
 mod endpoints;
+mod enqueue;
 mod event;
 mod foreign_event;
+mod graph;
 mod lend;
 mod lifecycle;
 #[cfg(all(test, loom))]

@@ -216,7 +216,6 @@ pub(crate) fn reclaim_for_pool(device: &Device, pool: PoolId) {
 impl Device {
     /// Lets go of `cargo`, which no work uses, for a caller that must not stall. Its pool, if it
     /// has one, can take it back at once. After a fork and at exit it is leaked.
-    #[cfg(feature = "dlpack")]
     pub(crate) fn release_elsewhere(&self, mut cargo: impl super::sealed::Cargo + Send + 'static) {
         if self.is_forked_or_exiting() {
             self.count_leak(cargo.cargo_bytes(super::sealed::Token(())));

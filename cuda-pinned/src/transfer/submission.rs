@@ -3,6 +3,7 @@
 use std::mem;
 use std::sync::Arc;
 
+use super::graph::Recording;
 use super::lifecycle::{InFlight, Kept, Outcome, SubmitError};
 use super::sealed::{Bind, Token};
 use super::{Event, Stream, WaitMode};
@@ -31,6 +32,8 @@ pub struct Submission<'a> {
     guards: Vec<Box<dyn Guard + 'a>>,
     /// Whether anything may be in flight.
     started: bool,
+    /// Set if the work goes into a graph, and so is never in flight itself.
+    recording: Option<Recording>,
 }
 
 impl<'a> Submission<'a> {
@@ -42,7 +45,27 @@ impl<'a> Submission<'a> {
             lease: None,
             guards: Vec::new(),
             started: false,
+            recording: None,
         }
+    }
+
+    /// For work that is recorded if the stream is capturing. It must [`keep`](Self::keep) all the
+    /// memory that it uses, run no user's code, and end in [`finish`](Self::finish).
+    pub(super) fn joining_any_capture(stream: &'a Stream) -> Result<Self> {
+        let mut submission = Self::new(stream);
+        match submission.cuda().map(drop) {
+            Err(error) if error.kind() == ErrorKind::Capturing => {
+                let cuda = stream.device().enter()?;
+                submission.recording = Some(Recording::of(stream, &cuda)?.ok_or(error)?);
+                submission.cuda = Some(cuda);
+            }
+            entered => entered?,
+        }
+        Ok(submission)
+    }
+
+    pub(crate) fn is_recording(&self) -> bool {
+        self.recording.is_some()
     }
 
     pub(crate) fn stream(&self) -> &'a Stream {
@@ -53,7 +76,7 @@ impl<'a> Submission<'a> {
         self.stream.device()
     }
 
-    /// The entered context. The stream is not capturing.
+    /// The entered context. The stream is not capturing, unless this is recording.
     pub(crate) fn cuda(&mut self) -> Result<&Cuda<'a>> {
         match &mut self.cuda {
             Some(cuda) => Ok(cuda),
@@ -89,8 +112,12 @@ impl<'a> Submission<'a> {
         self.device()
             .require_own("the device memory", view.device())?;
         if let Some(backing) = view.memory.backing.as_ref().filter(|_| !view.is_empty()) {
-            let raw = self.stream.raw();
-            backing.order_before(self.cuda()?, raw)?;
+            if self.is_recording() {
+                backing.prepare_for_graph()?;
+            } else {
+                let raw = self.stream.raw();
+                backing.order_before(self.cuda()?, raw)?;
+            }
             self.keep(view.memory.clone(), view.memory.bytes);
         }
         Ok(view.device_address() as usize)
@@ -159,7 +186,10 @@ impl<'a> Submission<'a> {
     ) -> Result<()> {
         let raw = self.stream.raw();
         self.cuda()?;
-        self.started = true;
+        match (&mut self.recording, &self.cuda) {
+            (Some(recording), Some(cuda)) => recording.retain(cuda, &self.kept)?,
+            _ => self.started = true,
+        }
         self.cuda()?.call_for(name, bytes, |rt| call(rt, raw))
     }
 

@@ -41,6 +41,12 @@ type Device = c_int;
 type Module = *mut c_void;
 /// A `CUfunction`.
 type Function = *mut c_void;
+/// A `CUgraph`.
+type Graph = *mut c_void;
+/// A `CUuserObject`.
+type UserObject = *mut c_void;
+/// A `CUhostFn`.
+type HostFunction = unsafe extern "system" fn(*mut c_void);
 
 /// What `cudaMemcpyBatchAsync` calls, from CUDA 12.8 on. The runtime changed that function's
 /// arguments under one name and could not be linked without it; the driver gave the new form a new
@@ -105,6 +111,12 @@ driver! {
     cuMemcpyHtoDAsync_v2(u64, *const c_void, usize, cudaStream_t);
     cuMemcpyDtoHAsync_v2(*mut c_void, u64, usize, cudaStream_t);
     cuEventQuery(cudaEvent_t);
+    cuStreamGetCaptureInfo_v2(
+        cudaStream_t, *mut c_uint, *mut u64, *mut Graph, *mut *const *mut c_void, *mut usize
+    );
+    cuUserObjectCreate(*mut UserObject, *mut c_void, HostFunction, c_uint, c_uint);
+    cuUserObjectRelease(UserObject, c_uint);
+    cuGraphRetainUserObject(Graph, UserObject, c_uint, c_uint);
     cuModuleLoadData(*mut Module, *const c_void);
     cuModuleGetFunction(*mut Function, Module, *const c_char);
     cuModuleUnload(Module);

@@ -3,6 +3,7 @@
 mod calls;
 mod driver;
 mod gather;
+mod graph;
 mod texture;
 
 use std::ffi::c_int;
