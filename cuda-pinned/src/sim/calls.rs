@@ -73,6 +73,7 @@ pub(super) unsafe fn copy(
         None if host == 0 => return Err(CudaError::InvalidValue),
         None => !state.options.pageable_access,
     };
+    let waits = waits && state.capture_origin(stream)?.is_none();
     if direction == Direction::Up && waits && bytes <= STAGED_BYTES {
         // The source has been read by the time that the work runs.
         claims.truncate(1);
@@ -92,7 +93,7 @@ pub(super) unsafe fn copy(
     };
     // SAFETY: the closure runs only while its claims hold, and the caller vouches for the host.
     let body = move || unsafe { move_bytes(from, to, bytes) };
-    if state.enqueue(stream, Work::Touch(claims, Box::new(body)))? && waits {
+    if state.enqueue_or_record(stream, Work::Touch(claims, Box::new(body)), body)? && waits {
         state.synchronize(stream)?;
     }
     Ok(())

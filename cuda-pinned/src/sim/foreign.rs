@@ -165,6 +165,21 @@ impl Foreign<'_> {
         })
     }
 
+    /// `cudaStreamSynchronize`, on a stream that was created.
+    ///
+    /// # Errors
+    ///
+    /// The stream is not live, or its context has faulted. If it is capturing, that is spoiled.
+    pub fn synchronize(self, stream: *mut c_void) -> Result<()> {
+        let stream = RawStream(stream.addr());
+        self.call("cudaStreamSynchronize", |state| {
+            state.open_stream(stream)?;
+            state
+                .synchronize(stream)
+                .inspect_err(|_| state.drain_dead_contexts())
+        })
+    }
+
     /// Allocates device memory in a context.
     ///
     /// # Errors

@@ -11,6 +11,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use super::builder::SimBuilder;
 use super::context::{Context, Thread, ThreadKey};
 use super::failure::Script;
+use super::graph::Graphs;
 use super::image::Texture;
 use super::memory::Memory;
 use super::queue::{self, Event, SimStream};
@@ -45,6 +46,7 @@ pub(super) struct State {
     /// The streams behind the handles 0, 1 (no thread) and 2.
     pub default_streams: HashMap<(RawContext, Option<ThreadKey>), RawStream>,
     pub capturing: HashSet<RawStream>,
+    pub graphs: Graphs,
     pub events: HashMap<RawEvent, Event>,
     /// Those of them that `Foreign` made.
     pub foreign_events: HashSet<RawEvent>,
@@ -234,6 +236,17 @@ impl Locked<'_> {
             context.draining = context.draining.wrapping_add_signed(change);
             self.machine.wake();
         }
+    }
+}
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        let abandoned = self
+            .guard
+            .take()
+            .map(|mut state| state.abandoned_recordings());
+        // With the lock released, since user objects' destructors make calls.
+        drop(abandoned);
     }
 }
 
