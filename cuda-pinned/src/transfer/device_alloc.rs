@@ -1,5 +1,7 @@
 //! Making device buffers, which takes a stream to zero them.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use super::SubmitError;
 use super::{Event, Stream, Submission};
 use crate::device::{Cuda, Device};
@@ -13,6 +15,7 @@ struct StreamOrdered {
     stream: Stream,
     /// Behind the allocation and its zeroing.
     ready: Event,
+    in_graph: AtomicBool,
 }
 
 impl Backing for StreamOrdered {
@@ -24,7 +27,21 @@ impl Backing for StreamOrdered {
         unsafe { self.ready.order_before(cuda, stream) }
     }
 
+    fn prepare_for_graph(&self) -> Result<()> {
+        // On the CPU, since a capture cannot wait for an event from outside it.
+        self.ready.wait()?;
+        self.in_graph.store(true, Relaxed);
+        Ok(())
+    }
+
     fn release(&mut self, device: &Device) -> Result<()> {
+        // A graph lets go at any moment, and the stream may well be capturing its successor.
+        if *self.in_graph.get_mut() {
+            // SAFETY: `cudaFree` takes stream-ordered memory that no work uses, as none does here.
+            return device
+                .enter()?
+                .call("cudaFree", |rt| unsafe { rt.device_free(self.address) });
+        }
         // The thread that allocated may be gone, and this one's stream is none of our business. An
         // allocation that has no event failed, and is freed by the call that made it.
         let private;
@@ -85,6 +102,7 @@ impl<T: Copy> DeviceBuf<T> {
     /// with [`Stream::lend`].
     ///
     /// If the stream is capturing a graph when the memory is to be freed, it is leaked and counted.
+    /// Memory that a graph has used is the exception: it is freed at once, outside any stream.
     ///
     /// # Errors
     /// As [`zeroed`](Self::zeroed), [`ErrorKind::Capturing`], and [`ErrorKind::Unsupported`] on a
@@ -114,6 +132,7 @@ impl<T: Copy> DeviceBuf<T> {
             address,
             stream: stream.clone(),
             ready: ready.as_ref().map_or(Event::NONE, Event::clone),
+            in_graph: AtomicBool::new(false),
         };
         let buffer = Self::from_backing(device, (address, bytes), len, Some(Box::new(backing)));
         ready.map(|_| buffer).map_err(SubmitError::into_error)
