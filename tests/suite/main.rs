@@ -45,6 +45,7 @@ fn main() -> std::process::ExitCode {
         interop::tracing::cases,
         memory::buffers::cases,
         memory::chunks::cases,
+        memory::host_views::cases,
         #[cfg(target_os = "linux")]
         memory::pages::cases,
         memory::raw_calls::cases,
@@ -72,6 +73,7 @@ fn main() -> std::process::ExitCode {
         transfer::events::cases,
         transfer::failures::cases,
         transfer::futures::cases,
+        transfer::graphs::cases,
         transfer::lending::cases,
         transfer::owned::cases,
         transfer::per_thread::cases,

@@ -79,6 +79,16 @@ calls! {
     stream_destroy = "cuStreamDestroy_v2"(stream: Handle);
     capture_begin = "cuStreamBeginCapture_v2"(stream: Handle, mode: c_int);
     capture_end = "cuStreamEndCapture"(stream: Handle, graph: *mut Handle);
+    stream_synchronize = "cuStreamSynchronize"(stream: Handle);
+    graph_create = "cuGraphCreate"(graph: *mut Handle, flags: c_uint);
+    graph_clone = "cuGraphClone"(clone: *mut Handle, original: Handle);
+    graph_add_child = "cuGraphAddChildGraphNode"(
+        node: *mut Handle, graph: Handle, after: *const Handle, count: usize, child: Handle
+    );
+    graph_instantiate = "cuGraphInstantiateWithFlags"(out: *mut Handle, graph: Handle, flags: u64);
+    graph_launch = "cuGraphLaunch"(executable: Handle, stream: Handle);
+    executable_update = "cuGraphExecUpdate_v2"(executable: Handle, to: Handle, info: *mut [usize; 3]);
+    executable_destroy = "cuGraphExecDestroy"(executable: Handle);
     graph_destroy = "cuGraphDestroy"(graph: Handle);
 }
 

@@ -2,6 +2,7 @@
 
 pub mod buffers;
 pub mod chunks;
+pub mod host_views;
 #[cfg(target_os = "linux")]
 pub mod pages;
 pub mod raw_calls;

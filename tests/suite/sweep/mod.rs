@@ -1,6 +1,7 @@
 //! Every operation, with its first, second, ... nth call into CUDA or the OS failing.
 
 mod borrowing;
+mod graphs;
 mod operations;
 mod owning;
 mod servers;

@@ -42,6 +42,8 @@ pub const OPERATIONS: &[Operation] = operations! {
         gather_by_kernel,
         gather_by_batch,
         gather_by_loop,
+        enqueue_views,
+        record_a_graph,
         copy_images,
         textures,
         export_and_import,

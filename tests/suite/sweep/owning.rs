@@ -17,6 +17,7 @@ use cuda_pinned_rig::data;
 
 use super::Run;
 pub use super::servers::{cross_threads, follow_a_raw_event, split_a_buffer};
+pub use super::graphs::{enqueue_views, record_a_graph};
 use crate::fixture::{PAGE, block_on};
 use crate::staging::files::{contents, file_of};
 

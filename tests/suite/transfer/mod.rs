@@ -3,6 +3,7 @@
 pub mod events;
 pub mod failures;
 pub mod futures;
+pub mod graphs;
 pub mod lending;
 pub mod owned;
 pub mod per_thread;

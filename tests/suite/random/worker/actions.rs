@@ -43,6 +43,8 @@ impl<'a> Worker<'a> {
         40 cancel_a_job,
         300 fill_a_slot,
         200 gather,
+        200 enqueue_views,
+        10 replay_a_graph,
         200 copy_a_rectangle,
         100 go_through_dlpack,
         1 stage_a_file,
