@@ -3,8 +3,8 @@
 use std::any::Any;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
+use std::ptr;
 use std::sync::{Arc, Mutex};
-use std::{fmt, ptr};
 
 use bytemuck::Pod;
 
@@ -15,6 +15,7 @@ use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::os::racy;
 use crate::runtime::Location;
 use crate::sync::unpoisoned;
+use crate::trace::impl_debug;
 
 /// A pinned range and its owner, kept alive by its views and by the work and graphs that use them.
 pub(crate) struct HostMemory {
@@ -324,8 +325,4 @@ impl<T: Pod> Clone for HostView<T> {
     }
 }
 
-impl<T: Pod> fmt::Debug for HostView<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "HostView({} elements at {:#x})", self.len, self.address)
-    }
-}
+impl_debug!([T: Pod] HostView<T>, |this| "HostView({} elements at {:#x})", this.len, this.address);
