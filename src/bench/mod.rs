@@ -13,6 +13,7 @@ mod latency;
 mod pipeline;
 mod pool;
 mod staging;
+mod step;
 mod texture;
 
 pub use frame::{Options, run};
@@ -23,6 +24,7 @@ const ALL: &[frame::Benchmark] = &[
     alloc::BENCHMARK,
     copy::BENCHMARK,
     latency::BENCHMARK,
+    step::BENCHMARK,
     duplex::BENCHMARK,
     pipeline::BENCHMARK,
     gather::BENCHMARK,
