@@ -22,7 +22,7 @@ fi
 
 export RUSTC_BOOTSTRAP=1 RUSTFLAGS=-Zsanitizer=thread
 export TSAN_OPTIONS=halt_on_error=1:allocator_may_return_null=1
-for cases in random::threads staging:: transfer::futures:: transfer::owned:: pool::; do
+for cases in random::threads memory::host_views:: transfer::graphs:: staging:: transfer::futures:: transfer::owned:: pool::; do
     cargo test -Zbuild-std --locked ${BUILD_ONLY:+--no-run} --test suite --target "$host" \
         --target-dir target/sanitizers -- "sim::$cases" --skip sim::pool::fork::
 done

@@ -29,7 +29,7 @@
 //! |---|---|
 //! | Get pinned memory, or pin your own | [`alloc`], [`PinnedBuf`], [`register`] |
 //! | [Overlap copies with kernels](manual::transfers#overlapping-copies-with-kernels) | [`Stream::upload`], [`Stream::scope`], [`Stream::lend`] |
-//! | Copy it inside a CUDA graph | [`HostView`], [`Stream::enqueue_upload`] |
+//! | [Copy inside a CUDA graph](manual::graphs) | [`HostView`], [`Stream::enqueue_upload`] |
 //! | Reuse it within a limit | [`Pool`] |
 //! | Move ordinary memory, or [load a file](manual::staging#loading-a-file) | [`Stager`], [`Ring`] |
 //! | Move thousands of small pieces | [`gather`] |

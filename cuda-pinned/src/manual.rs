@@ -23,6 +23,7 @@ macro_rules! pages {
 pages! {
     choosing,
     gather,
+    graphs,
     images,
     installing,
     interop,

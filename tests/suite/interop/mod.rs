@@ -6,6 +6,7 @@ pub mod bytes;
 pub mod cudarc;
 #[cfg(feature = "interop")]
 pub mod cudarc_per_thread;
+pub mod cudarc_graphs;
 pub mod dlpack;
 #[cfg(feature = "interop")]
 pub mod mappings;
