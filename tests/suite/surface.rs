@@ -14,6 +14,7 @@ use crate::harness::Outcome;
 
 cases![
     both(the_main_calls_work_together),
+    both(a_view_goes_up_and_down),
     both(a_loader_takes_shards_and_converts),
     sim(a_failure_converts_to_other_errors_in_generic_code),
     sim(registered_memory_iterates_like_a_slice),
@@ -70,6 +71,23 @@ fn the_main_calls_work_together(rig: &Rig) -> Outcome {
         let error: cuda_pinned::Error = raw::unregister(&gpu, ptr).unwrap_err();
         assert_eq!(error.cuda(), Some(CudaError::HostMemoryNotRegistered));
     }
+    Ok(())
+}
+
+fn a_view_goes_up_and_down(rig: &Rig) -> Outcome {
+    let gpu = rig.device().clone();
+    let (stream, dev) = (Stream::new(&gpu)?, DeviceBuf::zeroed(&gpu, 16)?);
+    let mut ordinary = vec![0; 32];
+
+    let view: cuda_pinned::HostView<u32> = cuda_pinned::alloc::<u32>(&gpu, 1024)?.into();
+    let part = view.slice(..16)?;
+    part.write(&[7; 16])?;
+    stream.upload(part.clone(), &dev)?.wait()?;
+    stream.enqueue_upload(&part, &dev)?;
+    stream.enqueue_download(&dev, &part)?;
+    stream.synchronize()?;
+    part.read(&mut ordinary[..16])?;
+    assert_eq!(ordinary, [[7; 16], [0; 16]].concat());
     Ok(())
 }
 

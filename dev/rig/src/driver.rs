@@ -80,6 +80,7 @@ calls! {
     capture_begin = "cuStreamBeginCapture_v2"(stream: Handle, mode: c_int);
     capture_end = "cuStreamEndCapture"(stream: Handle, graph: *mut Handle);
     stream_synchronize = "cuStreamSynchronize"(stream: Handle);
+    exchange_capture_mode = "cuThreadExchangeStreamCaptureMode"(mode: *mut c_int);
     graph_create = "cuGraphCreate"(graph: *mut Handle, flags: c_uint);
     graph_clone = "cuGraphClone"(clone: *mut Handle, original: Handle);
     graph_add_child = "cuGraphAddChildGraphNode"(

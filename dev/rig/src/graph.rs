@@ -1,11 +1,26 @@
 //! Capturing graphs and launching them, on either backend.
 
+use std::ffi::c_int;
 use std::ptr;
 
 use cuda_pinned::{Stream, sim};
 
 use crate::driver::{self, Handle, output, within};
 use crate::{Backend, Error, Result, Rig};
+
+const RELAXED_MODE: c_int = 2;
+
+/// As [`within`], in the capture mode in which making or destroying a graph spoils no capture.
+fn relaxed<T>(context: Handle, action: impl FnOnce() -> Result<T>) -> Result<T> {
+    within(context, || {
+        let mut mode = RELAXED_MODE;
+        // SAFETY: the call reads and writes only `mode`.
+        let mut exchange = || unsafe { driver::exchange_capture_mode(&raw mut mode) };
+        exchange()?;
+        let result = action();
+        exchange().and(result)
+    })
+}
 
 impl Rig {
     /// Captures what `work` enqueues on `stream`, in global mode. Only the executable is kept.
@@ -79,7 +94,7 @@ pub struct Template {
 
 impl Template {
     fn new(context: Handle, make: impl FnOnce(*mut Handle) -> Result) -> Result<Self> {
-        let handle = within(context, || output(make))?;
+        let handle = relaxed(context, || output(make))?;
         Ok(Self { context, handle })
     }
 
@@ -92,7 +107,7 @@ impl Template {
         let context = self.context;
         // SAFETY: the graph is live, and the call writes only its output.
         let make = |out| unsafe { driver::graph_instantiate(out, self.handle, 0) };
-        let handle = within(context, || output(make))?;
+        let handle = relaxed(context, || output(make))?;
         Ok(Graph(Executable::Gpu { context, handle }))
     }
 
@@ -120,7 +135,7 @@ impl Template {
         let add = |node| unsafe {
             driver::graph_add_child(node, parent.handle, ptr::null(), 0, self.handle)
         };
-        within(self.context, || output(add))?;
+        relaxed(self.context, || output(add))?;
         Ok(parent)
     }
 }
@@ -128,7 +143,7 @@ impl Template {
 impl Drop for Template {
     fn drop(&mut self) {
         // SAFETY: the graph is live, and this is its one owner.
-        drop(within(self.context, || unsafe {
+        drop(relaxed(self.context, || unsafe {
             driver::graph_destroy(self.handle)
         }));
     }
@@ -171,7 +186,7 @@ impl Graph {
         };
         // SAFETY: both handles are live, and the output has the size of the C struct.
         let update = |info| unsafe { driver::executable_update(handle, to.handle, info) };
-        within(context, || output(update)).map(drop)
+        relaxed(context, || output(update)).map(drop)
     }
 }
 
@@ -179,7 +194,7 @@ impl Drop for Graph {
     fn drop(&mut self) {
         if let Executable::Gpu { context, handle } = self.0 {
             // SAFETY: the executable is live, and this is its one owner.
-            drop(within(context, || unsafe {
+            drop(relaxed(context, || unsafe {
                 driver::executable_destroy(handle)
             }));
         }

@@ -17,23 +17,25 @@ use crate::fixture::{
 };
 use crate::harness::Outcome;
 
+// CUDA lets go of a graph's memory some time after the graph, and that release would stall behind
+// a later case's held stream. So a case waits for it, or has a process of its own.
 cases![
     both(both_sides_live_until_the_stream_has_passed),
-    both(each_replay_copies_what_the_view_holds_then),
-    both(pieces_replay_by_every_method),
+    both(each_replay_copies_what_the_view_holds_then).own_process(),
+    both(pieces_replay_by_every_method).own_process(),
     sim(pieces_replay_by_every_method_at_other_addresses)
         .machine(|| Sim::builder().host_addresses(false)),
-    both(more_pieces_than_one_launch_takes_replay),
+    both(more_pieces_than_one_launch_takes_replay).own_process(),
     sim(a_small_step_is_one_kernel_each_way),
     both(a_graph_replays_after_every_handle_is_dropped),
     both(a_launch_keeps_the_memory_after_its_graph_is_gone),
-    both(a_pool_gets_its_block_back_from_a_graph),
+    both(a_pool_gets_its_block_back_from_a_graph).own_process(),
     both(another_library_s_stream_records_too),
     both(an_abandoned_capture_leaks_nothing),
     both(a_spoiled_capture_is_refused_and_leaks_nothing),
     both(refusals_leave_the_capture_intact),
     both(the_kernel_can_first_load_inside_a_capture).own_process(),
-    both(a_graph_waits_for_stream_ordered_memory_to_exist),
+    both(a_graph_waits_for_stream_ordered_memory_to_exist).own_process(),
     both(stream_ordered_memory_is_freed_during_a_later_capture),
     sim(no_node_is_added_unless_its_memory_is_retained),
     sim(a_replay_over_freed_memory_is_reported).leaks(),
@@ -69,14 +71,17 @@ impl Sides {
     #[track_caller]
     fn expect_alive(&self, rig: &Rig) {
         // CUDA runs a user object's destructor a little later, on a thread of its own.
-        thread::sleep(MOMENT);
+        if rig.as_sim().is_none() {
+            thread::sleep(Duration::from_millis(200));
+        }
         rig.device().reclaim();
         assert!(!self.0.iter().any(Flag::is_raised), "released too early");
     }
 
     #[track_caller]
-    fn expect_released(&self) {
+    fn expect_released(&self, rig: &Rig) {
         eventually(|| self.0.iter().all(Flag::is_raised));
+        rig.device().reclaim();
     }
 }
 
@@ -102,7 +107,7 @@ fn both_sides_live_until_the_stream_has_passed(rig: &Rig) -> Outcome {
     sides.expect_alive(rig);
     assert_eq!(output.to_vec(), [0; LEN]);
     hold.release();
-    sides.expect_released();
+    sides.expect_released(rig);
     assert!(!hold.timed_out());
     Ok(data::compare(&output.to_vec(), &values())?)
 }
@@ -213,7 +218,7 @@ fn a_graph_replays_after_every_handle_is_dropped(rig: &Rig) -> Outcome {
         expect_replay(&graph, &stream, &output)?;
     }
     drop(graph);
-    sides.expect_released();
+    sides.expect_released(rig);
     Ok(())
 }
 
@@ -228,7 +233,7 @@ fn a_launch_keeps_the_memory_after_its_graph_is_gone(rig: &Rig) -> Outcome {
     sides.expect_alive(rig);
     hold.release();
     stream.synchronize()?;
-    sides.expect_released();
+    sides.expect_released(rig);
     assert!(!hold.timed_out());
     Ok(data::compare(&output.to_vec(), &values())?)
 }
@@ -254,7 +259,10 @@ fn another_library_s_stream_records_too(rig: &Rig) -> Outcome {
     let stream = unsafe { Stream::from_raw(rig.device(), theirs.as_raw(), theirs) }?;
     let graph = rig.capture(&stream, sides.round_trip(rig, &stream, &output)?)?;
     sides.expect_alive(rig);
-    expect_replay(&graph, &stream, &output)
+    expect_replay(&graph, &stream, &output)?;
+    drop(graph);
+    sides.expect_released(rig);
+    Ok(())
 }
 
 fn an_abandoned_capture_leaks_nothing(rig: &Rig) -> Outcome {
@@ -265,13 +273,13 @@ fn an_abandoned_capture_leaks_nothing(rig: &Rig) -> Outcome {
     work()?;
     ended.expect_alive(rig);
     capture.end()?;
-    ended.expect_released();
+    ended.expect_released(rig);
 
     let work = panicked.round_trip(rig, &stream, &output)?;
     assert!(unwinds(
         || rig.capture(&stream, || work().and_then(|()| unwind()))
     ));
-    panicked.expect_released();
+    panicked.expect_released(rig);
     stream.synchronize()?;
     assert_eq!(output.to_vec(), [0; LEN]);
     Ok(())
@@ -290,7 +298,7 @@ fn a_spoiled_capture_is_refused_and_leaks_nothing(rig: &Rig) -> Outcome {
     );
     let ended = capture.end().unwrap_err();
     assert_eq!(ended.cuda(), Some(CudaError::StreamCaptureInvalidated));
-    sides.expect_released();
+    sides.expect_released(rig);
     Ok(())
 }
 
@@ -318,7 +326,10 @@ fn refusals_leave_the_capture_intact(rig: &Rig) -> Outcome {
         assert_eq!(kind(stream.synchronize()), capturing);
         Ok(())
     })?;
-    expect_replay(&graph, &stream, &output)
+    expect_replay(&graph, &stream, &output)?;
+    drop(graph);
+    sides.expect_released(rig);
+    Ok(())
 }
 
 fn the_kernel_can_first_load_inside_a_capture(rig: &Rig) -> Outcome {
@@ -376,7 +387,10 @@ fn stream_ordered_memory_is_freed_during_a_later_capture(rig: &Rig) -> Outcome {
         work()
     })?;
     assert_eq!(gpu.leaked_bytes(), leaked);
-    expect_replay(&second, &stream, &output)
+    expect_replay(&second, &stream, &output)?;
+    drop(second);
+    new.expect_released(rig);
+    Ok(())
 }
 
 fn no_node_is_added_unless_its_memory_is_retained(rig: &Rig) -> Outcome {
@@ -425,7 +439,7 @@ fn outlives_its_original(
     sides.expect_alive(rig);
     expect_replay(&graph, &stream, &output)?;
     drop(graph);
-    sides.expect_released();
+    sides.expect_released(rig);
     Ok(())
 }
 
@@ -444,10 +458,10 @@ fn an_update_swaps_the_memory_that_is_kept(rig: &Rig) -> Outcome {
     graph.update(&rig.capture_template(&stream, new.round_trip(rig, &stream, &output)?)?)?;
     new.expect_alive(rig);
     expect_replay(&graph, &stream, &output)?;
-    old.expect_released();
+    old.expect_released(rig);
     new.expect_alive(rig);
     expect_replay(&graph, &stream, &output)?;
     drop(graph);
-    new.expect_released();
+    new.expect_released(rig);
     Ok(())
 }
