@@ -30,7 +30,7 @@ pub(crate) use {limits::*, linux::*, pages::*, populate::*};
 #[cfg(not(target_os = "linux"))]
 pub(crate) use portable::*;
 
-use crate::runtime::Runtime;
+use crate::runtime::OsCalls;
 
 /// No supported platform has smaller pages.
 pub(crate) const SMALL_PAGE: usize = 4 << 10;
@@ -54,7 +54,7 @@ pub(crate) fn default_threads() -> usize {
 
 /// Runs `work(start, bytes)` over a range in parallel. No two calls share a whole huge page.
 fn for_each_huge_page(
-    runtime: &dyn Runtime,
+    runtime: &dyn OsCalls,
     (address, bytes): (usize, usize),
     threads: Option<usize>,
     work: impl Fn(usize, usize) + Sync,
@@ -96,7 +96,7 @@ fn one_byte_per_page(start: usize, bytes: usize) -> impl Iterator<Item = *mut Ma
 /// # Safety
 /// The caller has the range to itself, and may write it.
 pub(crate) unsafe fn fault_in(
-    runtime: &dyn Runtime,
+    runtime: &dyn OsCalls,
     address: usize,
     bytes: usize,
     threads: Option<usize>,
@@ -113,7 +113,7 @@ pub(crate) unsafe fn fault_in(
 ///
 /// # Safety
 /// As [`fault_in`].
-pub(crate) unsafe fn zero(runtime: &dyn Runtime, address: usize, bytes: usize) {
+pub(crate) unsafe fn zero(runtime: &dyn OsCalls, address: usize, bytes: usize) {
     for_each_huge_page(runtime, (address, bytes), None, |start, bytes| {
         // SAFETY: the piece lies in the caller's range.
         unsafe { ptr::with_exposed_provenance_mut::<u8>(start).write_bytes(0, bytes) };
@@ -124,7 +124,7 @@ pub(crate) unsafe fn zero(runtime: &dyn Runtime, address: usize, bytes: usize) {
 ///
 /// # Safety
 /// As [`ptr::copy_nonoverlapping`].
-pub(crate) unsafe fn copy(runtime: &dyn Runtime, from: usize, to: usize, bytes: usize) {
+pub(crate) unsafe fn copy(runtime: &dyn OsCalls, from: usize, to: usize, bytes: usize) {
     for_each_huge_page(runtime, (to, bytes), None, |start, bytes| {
         let source = ptr::with_exposed_provenance::<u8>(from + (start - to));
         // SAFETY: the piece lies at the same offset in both of the caller's ranges.

@@ -7,7 +7,7 @@ use std::{fs, io, mem, ptr};
 use super::linux::{check, page_size, pointer};
 use super::{HUGE_PAGE, default_threads, process, team};
 use crate::error::{Error, Result};
-use crate::runtime::Runtime;
+use crate::runtime::OsCalls;
 
 /// From Linux 6.1. `libc` has it only for glibc.
 const MADV_COLLAPSE: libc::c_int = 25;
@@ -34,7 +34,7 @@ enum InChild {
 
 impl Pages {
     /// Private pages, or ones that are `shared` with forked children.
-    pub fn map(runtime: &dyn Runtime, bytes: usize, align: usize, shared: bool) -> Result<Self> {
+    pub fn map(runtime: &dyn OsCalls, bytes: usize, align: usize, shared: bool) -> Result<Self> {
         const WRITABLE: libc::c_int = libc::PROT_READ | libc::PROT_WRITE;
         let fail = |error| Error::from_io("mmap", error).with_bytes(bytes);
         // A page or more is left over at the end. It keeps the kernel from merging advised ranges
@@ -84,7 +84,7 @@ impl Pages {
     /// Nothing uses the mapping yet, and it is aligned to a huge page.
     pub unsafe fn make_huge(
         &self,
-        runtime: &dyn Runtime,
+        runtime: &dyn OsCalls,
         threads: Option<usize>,
     ) -> io::Result<()> {
         let (huge, shared) = (huge_page_size(), self.in_child == InChild::Shared);
@@ -116,7 +116,7 @@ impl Pages {
     ///
     /// # Safety
     /// No child relies on the contents.
-    pub unsafe fn wipe_on_fork(&mut self, runtime: &dyn Runtime) -> io::Result<()> {
+    pub unsafe fn wipe_on_fork(&mut self, runtime: &dyn OsCalls) -> io::Result<()> {
         if self.in_child == InChild::Copied {
             runtime.before_os_call("madvise")?;
             let start = pointer(self.address);
@@ -177,7 +177,7 @@ impl Pages {
     }
 
     /// Asks for frames on `node`. A full node spills over to the others.
-    pub fn prefer_node(&self, runtime: &dyn Runtime, node: u32) -> io::Result<()> {
+    pub fn prefer_node(&self, runtime: &dyn OsCalls, node: u32) -> io::Result<()> {
         const BITS: usize = libc::c_ulong::BITS as usize;
         let mut mask = [0 as libc::c_ulong; 1024 / BITS];
         *mask
@@ -228,7 +228,7 @@ fn huge_page_size_from(told: &str, page: usize) -> usize {
 }
 
 /// Asks for huge pages wherever a whole one fits in the range, so that its ends waste none.
-pub(crate) fn advise_huge(runtime: &dyn Runtime, address: usize, bytes: usize) -> io::Result<()> {
+pub(crate) fn advise_huge(runtime: &dyn OsCalls, address: usize, bytes: usize) -> io::Result<()> {
     let huge = huge_page_size();
     let (start, end) = (
         address.next_multiple_of(huge),

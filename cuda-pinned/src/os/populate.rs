@@ -12,13 +12,13 @@ use std::sync::OnceLock;
 use super::linux::{check, is_own, page_size, pointer};
 use super::{for_each_huge_page, huge_page_size, mappings};
 use crate::error::{Error, ErrorKind, Result};
-use crate::runtime::Runtime;
+use crate::runtime::OsCalls;
 
 /// Gives each page of a writable range the frame that a write would, and keeps its contents.
 ///
 /// # Safety
 /// The caller has the range to itself, and may write it.
-pub(crate) unsafe fn unshare(runtime: &dyn Runtime, address: usize, bytes: usize) -> Result<()> {
+pub(crate) unsafe fn unshare(runtime: &dyn OsCalls, address: usize, bytes: usize) -> Result<()> {
     let failure = OnceLock::new();
     for_each_huge_page(runtime, (address, bytes), None, |start, bytes| {
         let range = start..start + bytes;
@@ -42,7 +42,7 @@ pub(crate) unsafe fn unshare(runtime: &dyn Runtime, address: usize, bytes: usize
 /// # Safety
 /// The range is mapped, and nothing writes it.
 pub(crate) unsafe fn prepare_to_read(
-    runtime: &dyn Runtime,
+    runtime: &dyn OsCalls,
     address: usize,
     bytes: usize,
 ) -> Result<()> {
@@ -101,7 +101,7 @@ fn looks_anonymous(range: &Range<usize>) -> bool {
 ///
 /// # Safety
 /// Each address lies in a private mapping, and nothing writes its byte.
-unsafe fn copy_pages(runtime: &dyn Runtime, addresses: &[usize]) -> io::Result<()> {
+unsafe fn copy_pages(runtime: &dyn OsCalls, addresses: &[usize]) -> io::Result<()> {
     if addresses.is_empty() {
         return Ok(());
     }

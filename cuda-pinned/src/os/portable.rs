@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use super::Room;
 use crate::error::{Error, ErrorKind, Result};
-use crate::runtime::Runtime;
+use crate::runtime::OsCalls;
 
 pub(crate) enum Pages {}
 
 impl Pages {
-    pub fn map(_: &dyn Runtime, _bytes: usize, _align: usize, _shared: bool) -> Result<Self> {
+    pub fn map(_: &dyn OsCalls, _bytes: usize, _align: usize, _shared: bool) -> Result<Self> {
         Err(Error::new(
             ErrorKind::Unsupported,
             "this platform has no page mapping of our own",
@@ -20,11 +20,11 @@ impl Pages {
         match *self {}
     }
 
-    pub unsafe fn make_huge(&self, _: &dyn Runtime, _: Option<usize>) -> std::io::Result<()> {
+    pub unsafe fn make_huge(&self, _: &dyn OsCalls, _: Option<usize>) -> std::io::Result<()> {
         match *self {}
     }
 
-    pub unsafe fn wipe_on_fork(&mut self, _: &dyn Runtime) -> std::io::Result<()> {
+    pub unsafe fn wipe_on_fork(&mut self, _: &dyn OsCalls) -> std::io::Result<()> {
         match *self {}
     }
 
@@ -40,7 +40,7 @@ impl Pages {
         match *self {}
     }
 
-    pub fn prefer_node(&self, _: &dyn Runtime, _node: u32) -> std::io::Result<()> {
+    pub fn prefer_node(&self, _: &dyn OsCalls, _node: u32) -> std::io::Result<()> {
         match *self {}
     }
 }
@@ -57,7 +57,7 @@ pub(crate) fn has_memory_policy() -> bool {
     false
 }
 
-pub(crate) fn advise_huge(_: &dyn Runtime, _address: usize, _bytes: usize) -> std::io::Result<()> {
+pub(crate) fn advise_huge(_: &dyn OsCalls, _address: usize, _bytes: usize) -> std::io::Result<()> {
     Err(std::io::ErrorKind::Unsupported.into())
 }
 
@@ -83,7 +83,7 @@ pub(crate) fn huge_pages_enabled() -> bool {
 
 /// # Safety
 /// The caller has the range to itself, and may write it.
-pub(crate) unsafe fn unshare(_: &dyn Runtime, address: usize, bytes: usize) -> Result<()> {
+pub(crate) unsafe fn unshare(_: &dyn OsCalls, address: usize, bytes: usize) -> Result<()> {
     for byte in super::one_byte_per_page(address, bytes) {
         // SAFETY: the byte lies in the caller's range, and may be padding, as its type says.
         unsafe { byte.write_volatile(byte.read_volatile()) };
@@ -94,7 +94,7 @@ pub(crate) unsafe fn unshare(_: &dyn Runtime, address: usize, bytes: usize) -> R
 /// # Safety
 /// None is needed here; the signature is that of Linux.
 pub(crate) unsafe fn prepare_to_read(
-    _: &dyn Runtime,
+    _: &dyn OsCalls,
     _address: usize,
     _bytes: usize,
 ) -> Result<()> {

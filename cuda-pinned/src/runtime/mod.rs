@@ -94,21 +94,29 @@ pub(crate) struct Versions {
     pub library: Option<PathBuf>,
 }
 
-/// The CUDA runtime, and the few driver calls that it has no form of.
-///
-/// Calls from `host_alloc` on act on the context that is current on the calling thread. An
-/// `unsafe` method has the contract of the C call that it names, and its handles must be live.
-pub(crate) trait Runtime:
-    gather::GatherCalls + graph::GraphCalls + Send + Sync + 'static
-{
-    fn is_simulated(&self) -> bool;
-    fn versions(&self) -> Versions;
-
+/// The part of a [`Runtime`] that work on pages and threads needs.
+pub(crate) trait OsCalls: Sync {
     /// Asked before each call into the OS (`mmap`, `madvise`, `mbind`, `pthread_create`, `pread`,
     /// `pwrite`), so that the simulator can count it or fail it.
     fn before_os_call(&self, _call: &'static str) -> io::Result<()> {
         Ok(())
     }
+}
+
+/// For work that has no device, and so no runtime.
+pub(crate) struct NoRuntime;
+
+impl OsCalls for NoRuntime {}
+
+/// The CUDA runtime, and the few driver calls that it has no form of.
+///
+/// Calls from `host_alloc` on act on the context that is current on the calling thread. An
+/// `unsafe` method has the contract of the C call that it names, and its handles must be live.
+pub(crate) trait Runtime:
+    OsCalls + gather::GatherCalls + graph::GraphCalls + Send + Sync + 'static
+{
+    fn is_simulated(&self) -> bool;
+    fn versions(&self) -> Versions;
 
     /// `cudaGetDeviceCount`.
     fn device_count(&self) -> Status<usize>;

@@ -99,6 +99,16 @@ pub(super) unsafe fn copy(
     Ok(())
 }
 
+impl crate::runtime::OsCalls for Simulator {
+    fn before_os_call(&self, call: &'static str) -> io::Result<()> {
+        if self.0.is_forked() {
+            return Ok(());
+        }
+        let failure = self.0.lock().script.step(call);
+        failure.map_or(Ok(()), |failure| Err(failure.to_io()))
+    }
+}
+
 impl Runtime for Simulator {
     fn is_simulated(&self) -> bool {
         true
@@ -110,14 +120,6 @@ impl Runtime for Simulator {
             driver: CUDA_VERSION,
             library: None,
         }
-    }
-
-    fn before_os_call(&self, call: &'static str) -> io::Result<()> {
-        if self.0.is_forked() {
-            return Ok(());
-        }
-        let failure = self.0.lock().script.step(call);
-        failure.map_or(Ok(()), |failure| Err(failure.to_io()))
     }
 
     fn device_count(&self) -> Status<usize> {

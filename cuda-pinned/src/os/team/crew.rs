@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::micros;
 use super::placement::{Cpus, MemoryPolicy};
 use super::queue::TaskQueue;
-use crate::runtime::Runtime;
+use crate::runtime::OsCalls;
 use crate::sync::unpoisoned;
 
 // Times are in microseconds.
@@ -101,7 +101,7 @@ impl Crew {
 
     /// Starts the workers that are on call and do not exist. Only a leader does this, since they
     /// take on its NUMA policy. Returns `false` if the system refuses one.
-    pub fn start(self: &Arc<Self>, runtime: &dyn Runtime) -> bool {
+    pub fn start(self: &Arc<Self>, runtime: &dyn OsCalls) -> bool {
         self.on_call().all(|(index, worker)| {
             if !worker.change(ABSENT, AWAKE) {
                 return true;

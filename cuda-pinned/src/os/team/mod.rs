@@ -23,7 +23,7 @@ use queue::{CAPACITY, TaskGroup};
 
 use super::backoff::Backoff;
 use super::process::Generation;
-use crate::runtime::Runtime;
+use crate::runtime::OsCalls;
 use crate::sync::{contain, unpoisoned};
 
 /// The most tasks in one batch.
@@ -111,7 +111,7 @@ pub(crate) struct TaskGroupId(usize);
 
 /// A job's tasks, as its leader sees them. They may borrow for `'env`.
 pub(crate) struct Team<'env> {
-    runtime: &'env dyn Runtime,
+    runtime: &'env dyn OsCalls,
     help: Help,
     /// `None` if the leader is alone, and runs each task as it posts it.
     crew: Option<Arc<Crew>>,
@@ -129,7 +129,7 @@ pub(crate) struct Team<'env> {
 /// Runs `lead` with a team. Tasks that nobody has begun when it ends are dropped, and the others
 /// are waited for.
 pub(crate) fn with_team<'env, R>(
-    runtime: &'env dyn Runtime,
+    runtime: &'env dyn OsCalls,
     help: Help,
     lead: impl FnOnce(&mut Team<'env>) -> R,
 ) -> R {
@@ -269,7 +269,7 @@ impl Drop for Team<'_> {
 
 /// Calls `work` once for each index below `count`, on up to `threads` threads.
 pub(crate) fn for_each(
-    runtime: &dyn Runtime,
+    runtime: &dyn OsCalls,
     count: usize,
     threads: usize,
     work: impl Fn(usize) + Sync,

@@ -62,6 +62,8 @@ fn output_address<T>(call: impl FnOnce(*mut *mut T) -> cudaError) -> Status<usiz
     Ok(address.expose_provenance())
 }
 
+impl super::OsCalls for Cudart {}
+
 impl Runtime for Cudart {
     fn is_simulated(&self) -> bool {
         false
