@@ -84,6 +84,7 @@ pub use memory::{
     MemoryKind, PinnedBuf, PointerInfo, RegisterFlags, Registered, Shared, StableMemory, alloc,
     query, register, register_with, with_registered, with_registered_mut,
 };
+pub use memory::SharedMemory;
 pub use pool::{Pool, PoolBuilder, PoolFuture, PoolRegion, PoolRequest, PoolStats, Unfilled};
 pub use staging::{DownloadJob, Progress, Ring, Slot, Stager, StagerBuilder, UploadJob};
 pub use transfer::{

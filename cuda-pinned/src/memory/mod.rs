@@ -12,6 +12,7 @@ mod pin;
 mod pinned_buf;
 mod query;
 mod registered;
+mod shared_memory;
 mod stable;
 
 use std::alloc::Layout;
@@ -31,6 +32,7 @@ pub(crate) use pinned_buf::{PoolId, Release};
 pub(crate) use query::Pinned;
 pub use query::{MemoryKind, PointerInfo, query};
 pub use registered::{Registered, register, register_with};
+pub use shared_memory::SharedMemory;
 pub use stable::{Access, Exclusive, Shared, StableMemory};
 
 use crate::error::{Error, ErrorKind, Result};

@@ -13,11 +13,15 @@ mod linux;
 #[cfg(target_os = "linux")]
 mod mappings;
 #[cfg(target_os = "linux")]
+mod memfd;
+#[cfg(target_os = "linux")]
 mod pages;
 #[cfg(target_os = "linux")]
 mod populate;
 #[cfg(not(target_os = "linux"))]
 mod portable;
+#[cfg(target_os = "linux")]
+mod socket;
 
 use std::mem::MaybeUninit;
 use std::num::NonZero;
@@ -25,7 +29,7 @@ use std::ptr;
 
 pub(crate) use claim::{Claim, Room};
 #[cfg(target_os = "linux")]
-pub(crate) use {limits::*, linux::*, pages::*, populate::*};
+pub(crate) use {limits::*, linux::*, memfd::*, pages::*, populate::*, socket::*};
 
 #[cfg(not(target_os = "linux"))]
 pub(crate) use portable::*;

@@ -1,10 +1,12 @@
-//! Anonymous pages of our own on Linux: mapping, placing and advising them.
+//! Pages of our own on Linux: mapping, placing and advising them.
 
 use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{fs, io, mem, ptr};
 
 use super::linux::{check, page_size, pointer};
+use super::populate::populate_for_writing;
 use super::{HUGE_PAGE, default_threads, process, team};
 use crate::error::{Error, Result};
 use crate::runtime::OsCalls;
@@ -35,13 +37,34 @@ enum InChild {
 impl Pages {
     /// Private pages, or ones that are `shared` with forked children.
     pub fn map(runtime: &dyn OsCalls, bytes: usize, align: usize, shared: bool) -> Result<Self> {
+        let shared = shared.then_some((libc::MAP_ANONYMOUS, -1));
+        Self::map_aligned(runtime, bytes, align, shared)
+    }
+
+    /// The first `bytes` of a file, shared with everyone else who maps it.
+    pub(super) fn map_file(
+        runtime: &dyn OsCalls,
+        file: BorrowedFd<'_>,
+        bytes: usize,
+        align: usize,
+    ) -> Result<Self> {
+        Self::map_aligned(runtime, bytes, align, Some((0, file.as_raw_fd())))
+    }
+
+    /// `shared` gives the further flags and the descriptor of a shared mapping.
+    fn map_aligned(
+        runtime: &dyn OsCalls,
+        bytes: usize,
+        align: usize,
+        shared: Option<(libc::c_int, libc::c_int)>,
+    ) -> Result<Self> {
         const WRITABLE: libc::c_int = libc::PROT_READ | libc::PROT_WRITE;
         let fail = |error| Error::from_io("mmap", error).with_bytes(bytes);
         // A page or more is left over at the end. It keeps the kernel from merging advised ranges
         // of two mappings, which `copy_all_in_forks` would then need memory to split.
         let mapped = bytes.saturating_add(align.max(page_size()));
         runtime.before_os_call("mmap").map_err(fail)?;
-        let protection = if shared { libc::PROT_NONE } else { WRITABLE };
+        let protection = shared.map_or(WRITABLE, |_| libc::PROT_NONE);
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: without `MAP_FIXED` the kernel picks a range that nothing uses.
         let base = unsafe { libc::mmap(ptr::null_mut(), mapped, protection, flags, -1, 0) };
@@ -56,11 +79,11 @@ impl Pages {
             bytes,
             in_child: InChild::Copied,
         };
-        if shared {
+        if let Some((flags, file)) = shared {
             // Shared huge pages are aligned to the mapping's start, so the slack stays outside it.
-            let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
+            let flags = libc::MAP_SHARED | libc::MAP_FIXED | flags;
             // SAFETY: the range lies in the mapping that was just made, which nothing uses yet.
-            let at = unsafe { libc::mmap(pointer(pages.address), bytes, WRITABLE, flags, -1, 0) };
+            let at = unsafe { libc::mmap(pointer(pages.address), bytes, WRITABLE, flags, file, 0) };
             if at == libc::MAP_FAILED {
                 let error = io::Error::last_os_error();
                 // The failure may have left a hole, and another thread may have mapped into it.
@@ -96,9 +119,13 @@ impl Pages {
         let refusal = std::sync::OnceLock::new();
         let threads = threads.unwrap_or_else(default_threads);
         team::for_each(runtime, self.bytes / huge, threads, |index| {
-            let start = pointer(self.address + index * huge);
-            // SAFETY: the byte is this call's alone. The kernel collapses no range that is empty.
-            unsafe { start.cast::<u8>().write_volatile(0) };
+            let address = self.address + index * huge;
+            // The kernel collapses no range that is empty.
+            if let Err(error) = populate_for_writing(address..address + 1) {
+                _ = refusal.set(error);
+                return;
+            }
+            let start = pointer(address);
             // SAFETY: the range lies in the mapping, and keeps its contents.
             let collapse = || check(unsafe { libc::madvise(start, huge, MADV_COLLAPSE) });
             let again = |error: io::Error| match error.kind() {

@@ -1,4 +1,4 @@
-//! Making a user's pages ready for a read-only pin, on Linux.
+//! Making pages ready for a pin without changing their bytes, on Linux.
 //!
 //! The kernel does all the touching. A page that a file cannot supply is then an error, where a
 //! load or a store of ours would die of `SIGBUS`.
@@ -19,18 +19,47 @@ use crate::runtime::OsCalls;
 /// # Safety
 /// The caller has the range to itself, and may write it.
 pub(crate) unsafe fn unshare(runtime: &dyn OsCalls, address: usize, bytes: usize) -> Result<()> {
+    populate_in_parallel(runtime, (address, bytes), None).map_err(|error| no_page(error, bytes))
+}
+
+/// Gives every page of a shared mapping a frame. Others may read and write it meanwhile.
+pub(crate) fn populate_shared(
+    runtime: &dyn OsCalls,
+    range: (usize, usize),
+    threads: Option<usize>,
+) -> Result<()> {
+    populate_in_parallel(runtime, range, threads).map_err(|error| {
+        // A load or a store would have raised `SIGBUS`, as under strict overcommit.
+        let error = match error.raw_os_error() {
+            Some(libc::EFAULT) => io::Error::new(
+                io::ErrorKind::OutOfMemory,
+                "the system refuses more shared pages; free some memory or ask for less",
+            ),
+            _ => error,
+        };
+        Error::from_io("madvise", error).with_bytes(range.1)
+    })
+}
+
+fn populate_in_parallel(
+    runtime: &dyn OsCalls,
+    range: (usize, usize),
+    threads: Option<usize>,
+) -> io::Result<()> {
     let failure = OnceLock::new();
-    for_each_huge_page(runtime, (address, bytes), None, |start, bytes| {
-        let range = start..start + bytes;
+    for_each_huge_page(runtime, range, threads, |start, bytes| {
         if failure.get().is_none()
-            && let Err(error) = populate(&range, libc::MADV_POPULATE_WRITE)
-                .unwrap_or_else(|| write_each_page(range))
+            && let Err(error) = populate_for_writing(start..start + bytes)
         {
             _ = failure.set(error);
         }
     });
-    let failure = failure.into_inner();
-    failure.map_or(Ok(()), |error| Err(no_page(error, bytes)))
+    failure.into_inner().map_or(Ok(()), Err)
+}
+
+/// Faults the pages in as writes would, and changes no byte.
+pub(super) fn populate_for_writing(range: Range<usize>) -> io::Result<()> {
+    populate(&range, libc::MADV_POPULATE_WRITE).unwrap_or_else(|| write_each_page(range))
 }
 
 /// Reads in the pages of files, and sees to it that a read-only pin of the range will return.

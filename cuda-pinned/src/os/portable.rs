@@ -1,6 +1,8 @@
 //! Platforms without the page controls of Linux. Buffers there come from `cudaHostAlloc`.
 
 use std::ops::Range;
+#[cfg(unix)]
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use super::Room;
 use crate::error::{Error, ErrorKind, Result};
@@ -99,4 +101,62 @@ pub(crate) unsafe fn prepare_to_read(
     _bytes: usize,
 ) -> Result<()> {
     Ok(())
+}
+
+pub(crate) fn populate_shared(_: &dyn OsCalls, _: (usize, usize), _: Option<usize>) -> Result<()> {
+    Err(no_shared_memory())
+}
+
+fn no_shared_memory() -> Error {
+    let message = "memory that is shared between processes needs Linux";
+    Error::new(ErrorKind::Unsupported, message)
+}
+
+pub(crate) enum MemoryFile {}
+
+impl MemoryFile {
+    pub fn create(_bytes: usize) -> Result<Self> {
+        Err(no_shared_memory())
+    }
+
+    #[cfg(unix)]
+    pub fn open(descriptor: OwnedFd) -> Result<Self, crate::Failed<OwnedFd>> {
+        Err(crate::Failed::returning(no_shared_memory(), descriptor))
+    }
+
+    pub fn bytes(&self) -> usize {
+        match *self {}
+    }
+
+    pub fn absent_bytes(&self) -> usize {
+        match *self {}
+    }
+
+    pub fn map(&self, _: &dyn OsCalls) -> Result<Pages> {
+        match *self {}
+    }
+}
+
+#[cfg(unix)]
+impl AsFd for MemoryFile {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        match *self {}
+    }
+}
+
+#[cfg(unix)]
+impl From<MemoryFile> for OwnedFd {
+    fn from(memory: MemoryFile) -> Self {
+        match memory {}
+    }
+}
+
+#[cfg(unix)]
+pub(crate) fn send_descriptor(_socket: BorrowedFd<'_>, _: BorrowedFd<'_>) -> Result<()> {
+    Err(no_shared_memory())
+}
+
+#[cfg(unix)]
+pub(crate) fn receive_descriptor(_socket: BorrowedFd<'_>) -> Result<OwnedFd> {
+    Err(no_shared_memory())
 }
