@@ -7,6 +7,7 @@ mod fork;
 mod info;
 mod leases;
 mod orphans;
+mod parts;
 mod registry;
 
 use std::hash::{Hash, Hasher};
@@ -18,6 +19,7 @@ pub(crate) use context::Cuda;
 pub(crate) use extensions::Extensions;
 pub use info::{DeviceInfo, HostInfo};
 pub(crate) use leases::{Lease, Reader};
+pub(crate) use parts::{Parts, Seams};
 pub(crate) use registry::Region;
 
 use crate::error::{CudaError, Error, ErrorKind, Result};

@@ -2,8 +2,10 @@
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, RwLock};
 
+use super::Parts;
 use crate::sync::unpoisoned;
 
 /// One pinned range.
@@ -17,15 +19,28 @@ pub(crate) struct Region {
     pub device_address: OnceLock<usize>,
     /// Whether the memory can be reached without borrowing its pin; see [`leases`](super::leases).
     pub shared: bool,
+    /// The memory that this is one of several parts of.
+    pub parts: Option<Parts>,
 }
 
 #[derive(Default)]
 pub(crate) struct Registry {
     regions: RwLock<BTreeMap<usize, Arc<Region>>>,
+    has_had_seams: AtomicBool,
 }
 
 impl Registry {
+    /// Until then, no copy needs to look for one.
+    #[inline]
+    pub fn has_had_seams(&self) -> bool {
+        // Whoever has memory with seams got it after the store.
+        self.has_had_seams.load(Ordering::Relaxed)
+    }
+
     pub fn insert(&self, region: &Arc<Region>) {
+        if region.parts.is_some() {
+            self.has_had_seams.store(true, Ordering::Relaxed);
+        }
         unpoisoned(self.regions.write()).insert(region.start, Arc::clone(region));
     }
 

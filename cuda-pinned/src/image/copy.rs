@@ -69,9 +69,7 @@ unsafe fn copy<'a, T: Pod, D: Pod, L: Planes>(
             unsafe { submission.copy(direction, copy.host.address, copy.device.address, bytes) }?;
         } else {
             // SAFETY: the rows lie in the bound device memory and in the caller's host memory.
-            submission.enqueue("cudaMemcpy2DAsync", bytes, |rt, stream| unsafe {
-                rt.copy_2d_async(direction, copy, stream)
-            })?;
+            unsafe { submission.copy_2d(direction, copy) }?;
         }
     }
     Ok(())

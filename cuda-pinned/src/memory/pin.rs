@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use super::{AllocFlags, RegisterFlags};
-use crate::device::{Device, Region};
+use crate::device::{Device, Parts, Region};
 use crate::error::{CudaError, Error, Result};
 use crate::os;
 use crate::trace::event;
@@ -62,6 +62,29 @@ impl Pin {
         let pin = Self::list(device, region, false);
         drop(cuda);
         Ok(pin.announced(began))
+    }
+
+    /// Registers one of `parts`, writable and portable.
+    ///
+    /// # Safety
+    /// As [`register`](Self::register).
+    pub unsafe fn register_part(
+        device: &Device,
+        (start, bytes): (usize, usize),
+        parts: Parts,
+    ) -> Result<Self> {
+        let began = Instant::now();
+        let cuda = device.enter()?;
+        // SAFETY: the caller keeps the range mapped.
+        cuda.call_for("cudaHostRegister", bytes, |rt| unsafe {
+            rt.host_register(start, bytes, RegisterFlags::PORTABLE.bits())
+        })?;
+        drop(cuda);
+        let region = Region {
+            parts: (bytes < parts.bytes).then_some(parts),
+            ..region(device, start, bytes, true)
+        };
+        Ok(Self::list(device, region, false).announced(began))
     }
 
     pub fn allocate(device: &Device, bytes: usize, flags: AllocFlags) -> Result<Self> {
@@ -196,5 +219,6 @@ fn region(device: &Device, start: usize, bytes: usize, portable: bool) -> Region
         read_only: false,
         device_address: OnceLock::new(),
         shared: false,
+        parts: None,
     }
 }

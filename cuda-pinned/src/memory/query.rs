@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 
 use super::AllocFlags;
-use crate::device::{Cuda, Device, Region};
+use crate::device::{Cuda, Device, Parts, Region};
 use crate::error::{CudaError, Result};
 use crate::runtime::Location;
 
@@ -90,11 +90,18 @@ pub(crate) struct Pinned {
     pub bytes: usize,
     pub device_start: usize,
     pub read_only: bool,
+    /// The memory that this is one of several parts of.
+    pub parts: Option<Parts>,
 }
 
 impl Pinned {
     pub fn holds(&self, address: usize, bytes: usize) -> bool {
         address >= self.start && address + bytes <= self.start + self.bytes
+    }
+
+    /// Whether a range that starts in this pin ends in it, or in a later part of the same memory.
+    pub fn holds_across_seams(&self, address: usize, bytes: usize) -> bool {
+        self.holds(address, bytes) || self.parts.is_some_and(|parts| parts.holds(address, bytes))
     }
 
     /// Where kernels reach the host byte at `address`.
@@ -140,6 +147,7 @@ impl Cuda<'_> {
             bytes,
             device_start,
             read_only,
+            parts: region.and_then(|region| region.parts),
         }))
     }
 }

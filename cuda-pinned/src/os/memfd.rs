@@ -143,7 +143,10 @@ fn sealed_length(file: &File) -> Result<usize> {
     }
     // Only now: before the seals were seen, the file could still have shrunk.
     let metadata = file.metadata();
-    match metadata.map_err(|error| Error::from_io("fstat", error))?.len() {
+    match metadata
+        .map_err(|error| Error::from_io("fstat", error))?
+        .len()
+    {
         0 => refuse("it is empty"),
         bytes if bytes > isize::MAX as u64 => refuse("it is larger than the address space"),
         bytes => Ok(bytes as usize),

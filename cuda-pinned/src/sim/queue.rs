@@ -178,7 +178,18 @@ impl State {
             if self.is_misaddressed(context, range.start) {
                 return Work::Stray(body);
             }
-            let start = on_host(range.start);
+            let mut range = on_host(range.start)..on_host(range.start) + range.len();
+            // At the host's own addresses, a kernel runs on from one registration into the next.
+            while let Some(region) = self.memory.find(context, range.start)
+                && matches!(region.kind, super::memory::Kind::Registered)
+                && self.options.host_addresses
+                && let end = region.start + region.bytes
+                && end < range.end
+            {
+                claims.extend(region.claim(range.start, end - range.start));
+                range.start = end;
+            }
+            let start = range.start;
             let region = self.memory.find(context, start);
             match region.map(|region| region.claim(start, range.len())) {
                 Some(Ok(claim)) => claims.push(claim),

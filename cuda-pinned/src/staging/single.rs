@@ -19,7 +19,8 @@ const TINY: usize = 16 << 10;
 /// In a job, a smaller piece does better in a block with others than as a copy of its own.
 const LEAST_PINNED_PIECE: usize = 256 << 10;
 
-/// Whether all of a range lies in one pin. The driver refuses one that runs out of its pin.
+/// Whether a range can be copied where it lies. The driver refuses one that runs out of its pin,
+/// and a submission cuts a copy only at the seams of shared memory.
 fn is_pinned(
     submission: &mut Submission<'_>,
     direction: Direction,
@@ -30,7 +31,7 @@ fn is_pinned(
     }
     // Apart, so that the work takes no lease on memory which it will not read.
     let pin = Submission::new(submission.stream()).pin_at(address, direction)?;
-    Ok(pin.is_some_and(|pin| pin.holds(address, bytes)))
+    Ok(pin.is_some_and(|pin| pin.holds_across_seams(address, bytes)))
 }
 
 /// How a piece of the caller's memory gets to or from the device in a job.

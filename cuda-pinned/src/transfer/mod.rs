@@ -19,6 +19,7 @@ mod owned;
 mod parking;
 mod per_thread;
 mod scope;
+mod seams;
 mod stream;
 mod submission;
 
