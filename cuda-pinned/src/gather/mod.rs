@@ -36,6 +36,7 @@ mod piece;
 mod plan;
 mod route;
 mod run;
+mod seams;
 mod table;
 
 pub use kernel::load_kernel;

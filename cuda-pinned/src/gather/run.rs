@@ -7,6 +7,7 @@ use super::Method;
 use super::check::Side;
 use super::plan::PlanRef;
 use super::route::Route;
+use super::seams::PiecePins;
 use super::table::{Located, for_each_launch};
 use crate::error::Result;
 use crate::memory::Pinned;
@@ -90,6 +91,20 @@ impl PlanRef<'_> {
         })
     }
 
+    /// For buffers that are not one pin each: the pins of their pieces, if seams are the reason.
+    fn pins_across_seams(
+        &self,
+        submission: &mut Submission<'_>,
+        hosts: &HostBuffers,
+        direction: Direction,
+    ) -> Result<Option<PiecePins>> {
+        let ranges = self.pieces.numbered().map(|(_, piece)| {
+            let address = hosts.addresses[piece.host.index] + piece.host.offset * hosts.size;
+            (address, piece.len * hosts.size)
+        });
+        PiecePins::find(submission, ranges, direction)
+    }
+
     pub(super) fn choose(
         &self,
         submission: &mut Submission<'_>,
@@ -98,8 +113,10 @@ impl PlanRef<'_> {
         submission.device().refuse_if_forked()?;
         let spans = self.pieces.fit(Side::Host, &hosts.lengths)?;
         Ok(match hosts.mapped(submission, spans, Direction::Up)? {
-            Some(_) => Route::choose(submission, *self, hosts.size)?.method(),
-            None => Method::Loop,
+            None if (self.pins_across_seams(submission, hosts, Direction::Up)?).is_none() => {
+                Method::Loop
+            }
+            _ => Route::choose(submission, *self, hosts.size)?.method(),
         })
     }
 
@@ -133,7 +150,11 @@ impl PlanRef<'_> {
             pieces.require_disjoint_views(Side::Host, host_spans, &hosts.addresses, size)?;
         }
         let mapped = hosts.mapped(submission, host_spans, direction)?;
-        let route = if mapped.is_some() {
+        let pins = match mapped {
+            Some(_) => None,
+            None => self.pins_across_seams(submission, hosts, direction)?,
+        };
+        let route = if mapped.is_some() || pins.is_some() {
             Route::choose(submission, *self, size)?
         } else {
             // A buffer that is not one pin may hold several, each with its own terms.
@@ -152,9 +173,42 @@ impl PlanRef<'_> {
             pieces.require_disjoint_views(Side::Device, device_spans, &bound, size)?;
         }
 
-        match (route, &mapped) {
-            (Route::Kernel(kernel), Some(mapped)) => {
-                let pieces = self.located(mapped, &bound, size);
+        let by_loop = matches!(route, Route::Loop);
+        let addresses = mapped
+            .as_deref()
+            .filter(|_| !by_loop)
+            .unwrap_or(&hosts.addresses);
+        let located = self.located(addresses, &bound, size);
+        let total = pieces.elements.saturating_mul(size);
+        // SAFETY: the pieces were checked and bound above, and the caller vouches for `hosts`.
+        unsafe {
+            match pins.filter(|_| !by_loop) {
+                Some(pins) => self.enqueue(
+                    submission,
+                    direction,
+                    route,
+                    pins.split(located).into_iter(),
+                    total,
+                ),
+                None => self.enqueue(submission, direction, route, located, total),
+            }
+        }
+    }
+
+    /// # Safety
+    /// Each piece lies in bound device memory and in host memory that stays as for
+    /// [`run`](Self::run). A loop has the host's addresses. The others have the device's, within
+    /// one pin for each piece.
+    unsafe fn enqueue(
+        &self,
+        submission: &mut Submission<'_>,
+        direction: Direction,
+        route: Route,
+        mut pieces: impl Iterator<Item = Located>,
+        total: usize,
+    ) -> Result<()> {
+        match route {
+            Route::Kernel(kernel) => {
                 for_each_launch(pieces, direction, &self.options, |launch, bytes| {
                     // SAFETY: each piece lies in bound device memory and in a pin that the device
                     // reaches, for which the caller vouches. No two write the same byte.
@@ -164,27 +218,24 @@ impl PlanRef<'_> {
                 })
             }
             // Unlike a plain copy, a batch takes the addresses at which the device sees the memory.
-            (Route::Batch, Some(mapped)) => {
-                let (mut host, mut device, mut bytes): (Vec<_>, Vec<_>, Vec<_>) = self
-                    .located(mapped, &bound, size)
+            Route::Batch => {
+                let (mut host, mut device, mut bytes): (Vec<_>, Vec<_>, Vec<_>) = pieces
                     .map(|copy| (copy.host as u64, copy.device as u64, copy.bytes))
                     .collect();
                 let (to, from) = match direction {
                     Direction::Up => (&mut device, &mut host),
                     Direction::Down => (&mut host, &mut device),
                 };
-                let total = pieces.elements.saturating_mul(size);
                 // SAFETY: each piece lies in bound device memory and in one of `hosts`, for which
                 // the caller vouches. No two write the same byte, and none reads what one writes.
                 submission.enqueue("cuMemcpyBatchAsync", total, |rt, stream| unsafe {
                     rt.copy_batch(to, from, &mut bytes, stream)
                 })
             }
-            _ => {
-                let mut copies = self.located(&hosts.addresses, &bound, size);
+            Route::Loop => {
                 // SAFETY: each piece lies in bound device memory and in one of `hosts`, for which
                 // the caller vouches.
-                copies.try_for_each(|copy| unsafe {
+                pieces.try_for_each(|copy| unsafe {
                     submission.copy(direction, copy.host, copy.device, copy.bytes)
                 })
             }

@@ -11,9 +11,9 @@ use super::Parking;
 use super::impl_cargo;
 use super::sealed::{Cargo, Host, Token};
 use super::{Scope, Stream, Submission, Transfer};
+use crate::device::Seams;
 use crate::error::{Failed, Result};
 use crate::memory::{DeviceBuf, DeviceView, HostView, PinnedBuf, Registered, StableMemory};
-use crate::runtime::Direction;
 
 /// Lent memory, as a kernel sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +27,14 @@ pub struct Loan {
     pub bytes: usize,
     /// Whether the work may write the memory. It must leave valid elements.
     pub writable: bool,
+    pub(crate) seams: Seams,
+}
+
+impl Loan {
+    /// As [`HostView::seams`]. A kernel can run across them, and a copy call cannot.
+    pub fn seams(&self) -> impl ExactSizeIterator<Item = usize> + use<> {
+        self.seams.offsets()
+    }
 }
 
 /// What [`Stream::lend`] and [`Scope::lend`] take: pinned buffers, slices and views, device
@@ -50,9 +58,11 @@ fn host_loan<T>(
         len: slice.len(),
         bytes,
         writable,
+        seams: Seams::default(),
     };
     if bytes > 0 {
-        let pin = submission.require_pinned((address, bytes), Direction::Up)?;
+        let pin;
+        (pin, loan.seams) = submission.require_reachable(address, bytes)?;
         loan.device_address = pin.device_address(address) as u64;
         loan.writable &= !pin.read_only;
     }
@@ -67,6 +77,7 @@ fn device_loan<T>(submission: &mut Submission<'_>, view: &DeviceView<T>) -> Resu
         len: view.len(),
         bytes,
         writable: true,
+        seams: Seams::default(),
     })
 }
 

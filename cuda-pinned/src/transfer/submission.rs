@@ -206,6 +206,10 @@ impl<'a> Submission<'a> {
         device: usize,
         bytes: usize,
     ) -> Result<()> {
+        if let Some(parts) = self.parts_across(host, bytes)? {
+            // SAFETY: the caller's promise.
+            return unsafe { self.copy_in_parts(parts, direction, (host, device), bytes) };
+        }
         // SAFETY: the caller vouches for both ranges, and `self` keeps the stream live.
         self.enqueue("cudaMemcpyAsync", bytes, |rt, stream| unsafe {
             rt.copy_async(direction, host, device, bytes, stream)
