@@ -31,6 +31,7 @@
 //! | [Overlap copies with kernels](manual::transfers#overlapping-copies-with-kernels) | [`Stream::upload`], [`Stream::scope`], [`Stream::lend`] |
 //! | [Copy inside a CUDA graph](manual::graphs) | [`HostView`], [`Stream::enqueue_upload`] |
 //! | Reuse it within a limit | [`Pool`] |
+//! | [Share it between processes](manual::sharing) | [`SharedMemory`], [`SharedPool`] |
 //! | Move ordinary memory, or [load a file](manual::staging#loading-a-file) | [`Stager`], [`Ring`] |
 //! | Move thousands of small pieces | [`gather`] |
 //! | Copy or sample pitched images | [`image`] |
@@ -66,6 +67,7 @@ pub mod manual;
 mod memory;
 mod os;
 mod pool;
+mod progress;
 pub mod raw;
 mod runtime;
 #[cfg(feature = "sim")]
@@ -81,11 +83,12 @@ pub use error::{CudaError, Error, ErrorKind, Failed, Result};
 pub use interop::dlpack;
 pub use memory::{
     Access, AllocFlags, AllocOptions, AssumeValid, DeviceBuf, DeviceView, Exclusive, HostView,
-    MemoryKind, PinnedBuf, PointerInfo, RegisterFlags, Registered, Shared, StableMemory, alloc,
-    query, register, register_with, with_registered, with_registered_mut,
+    MemoryKind, PinJob, PinnedBuf, PointerInfo, RegisterFlags, Registered, Shared, SharedMemory,
+    StableMemory, alloc, query, register, register_with, with_registered, with_registered_mut,
 };
-pub use memory::SharedMemory;
-pub use pool::{Pool, PoolBuilder, PoolFuture, PoolRegion, PoolRequest, PoolStats, Unfilled};
+pub use pool::{
+    Pool, PoolBuilder, PoolFuture, PoolRegion, PoolRequest, PoolStats, SharedPool, Unfilled,
+};
 pub use staging::{DownloadJob, Progress, Ring, Slot, Stager, StagerBuilder, UploadJob};
 pub use transfer::{
     DeviceDestination, DeviceSource, Event, EventFuture, HostDestination, HostSource, Lend, Loan,

@@ -29,6 +29,7 @@ pages! {
     interop,
     pool,
     safety,
+    sharing,
     simulator,
     staging,
     transfers,

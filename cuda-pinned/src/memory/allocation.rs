@@ -51,6 +51,15 @@ impl Allocation {
         Self::from_driver(device, layout, options.flags)
     }
 
+    /// Stands for pinned memory that something else owns. It releases nothing.
+    pub fn kept_elsewhere(address: usize, bytes: usize) -> Self {
+        Self {
+            address,
+            bytes,
+            live: None,
+        }
+    }
+
     fn from_pages(device: &Device, layout: Layout, options: &AllocOptions) -> Result<Self> {
         let (runtime, bytes) = (device.runtime(), layout.size());
         let huge = options.huge_pages && bytes >= os::huge_page_size();

@@ -25,10 +25,11 @@ pub(crate) struct HostMemory {
     owner: Mutex<Option<Box<dyn Any + Send>>>,
     /// Set for another library's owner, which is dropped in this device's context.
     foreign: Option<Device>,
+    pub(super) shared: Option<super::shared_pin::SharedPlace>,
 }
 
 impl HostMemory {
-    fn owner(&mut self) -> &mut Option<Box<dyn Any + Send>> {
+    pub(super) fn owner(&mut self) -> &mut Option<Box<dyn Any + Send>> {
         unpoisoned(self.owner.get_mut())
     }
 }
@@ -69,7 +70,7 @@ impl Drop for HostMemory {
 pub struct HostView<T: Pod> {
     pub(crate) memory: Arc<HostMemory>,
     /// Its provenance is exposed. If there are no bytes, it need not be aligned.
-    address: usize,
+    pub(super) address: usize,
     len: usize,
     element: PhantomData<fn(T) -> T>,
 }
@@ -92,6 +93,7 @@ impl<T: Pod> HostView<T> {
             bytes: len * size_of::<T>(),
             owner: Mutex::new(Some(owner)),
             foreign,
+            shared: None,
         };
         Self {
             memory: Arc::new(memory),

@@ -13,6 +13,7 @@ mod pinned_buf;
 mod query;
 mod registered;
 mod shared_memory;
+mod shared_pin;
 mod stable;
 
 use std::alloc::Layout;
@@ -33,6 +34,7 @@ pub(crate) use query::Pinned;
 pub use query::{MemoryKind, PointerInfo, query};
 pub use registered::{Registered, register, register_with};
 pub use shared_memory::SharedMemory;
+pub use shared_pin::PinJob;
 pub use stable::{Access, Exclusive, Shared, StableMemory};
 
 use crate::error::{Error, ErrorKind, Result};

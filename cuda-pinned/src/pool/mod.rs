@@ -18,6 +18,7 @@ mod report;
 mod request;
 mod reserve;
 mod resize;
+mod shared_pool;
 mod sizing;
 mod state;
 mod unfilled;
@@ -33,6 +34,7 @@ use self::core::PoolCore;
 pub use builder::PoolBuilder;
 pub use report::PoolRegion;
 pub use request::{PoolFuture, PoolRequest};
+pub use shared_pool::SharedPool;
 pub use state::PoolStats;
 pub use unfilled::Unfilled;
 

@@ -95,6 +95,11 @@ impl<T> Unfilled<T> {
             element: PhantomData,
         }
     }
+
+    /// For a block that never becomes a buffer. The caller discards it.
+    pub(super) fn into_block(mut self) -> Option<Box<Block>> {
+        self.block.take()
+    }
 }
 
 impl<T: Copy + 'static> Unfilled<T> {

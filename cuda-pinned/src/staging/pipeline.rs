@@ -17,6 +17,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::os::backoff::Backoff;
 use crate::os::team::{self, Help, TaskGroupId, Team};
 use crate::os::{HUGE_PAGE, SMALL_PAGE};
+pub use crate::progress::Progress;
 use crate::runtime::Direction;
 use crate::sync::unpoisoned;
 use crate::transfer::{Event, InFlight, Stream, Submission, SubmitError, Transfer};
@@ -32,16 +33,6 @@ const MANY_PIECES: usize = 128;
 
 /// The longest that a watcher goes unheard while the job waits.
 const HEARTBEAT: Duration = Duration::from_millis(20);
-
-/// How far a job has come, in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Progress {
-    /// The bytes, from the start, that an upload has enqueued or that a download has delivered.
-    pub done: u64,
-    /// The size of all the pieces.
-    pub total: u64,
-}
 
 pub(super) type ProgressFn<'a> = dyn FnMut(Progress) -> ControlFlow<()> + 'a;
 

@@ -167,7 +167,6 @@ pub(crate) use {impl_cargo, impl_host};
 
 impl_cargo! {
     [] (): |_, _| 0;
-    [T: Pod] HostView<T>: |view, _| view.memory.bytes;
     [O: StableMemory] Registered<O>: |memory, _| size_of_val(&memory[..]);
     [O: StableMemory] Arc<Registered<O>>: |memory, _| size_of_val(&memory[..]);
 }
@@ -234,6 +233,16 @@ where
 }
 
 impl<T, B: HostSource<T> + Sync> HostSource<T> for Arc<B> where Self: Cargo {}
+
+impl<T: Pod> Cargo for HostView<T> {
+    fn cargo_bytes(&self, _: Token) -> usize {
+        self.memory.bytes
+    }
+
+    fn park(&mut self, parking: &mut Parking) {
+        parking.add_block_of(self.parked());
+    }
+}
 
 impl<T: Pod> Host<T> for HostView<T> {
     fn host_ptr(&self, _: Token) -> *const [T] {

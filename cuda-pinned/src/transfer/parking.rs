@@ -65,7 +65,10 @@ impl Parking {
     }
 
     pub(super) fn add<T>(&mut self, buffer: &PinnedBuf<T>) {
-        let pool = buffer.pool();
+        self.add_block_of(buffer.pool());
+    }
+
+    pub(super) fn add_block_of(&mut self, pool: Option<PoolId>) {
         self.pool = Some(pool.filter(|_| self.pool.is_none_or(|so_far| so_far == pool)));
     }
 

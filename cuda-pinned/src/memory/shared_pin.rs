@@ -1,0 +1,271 @@
+//! Pinning shared memory in parts, and what a view of it knows about its place.
+
+use std::ops::ControlFlow;
+use std::time::Instant;
+use std::{fmt, mem, thread};
+
+use bytemuck::Pod;
+
+use super::pin::Pin;
+use super::{HostView, PoolId, Release, SharedMemory};
+use crate::device::{Device, Parts};
+use crate::error::{Error, ErrorKind, Result};
+use crate::os::{self, Claim, Pages};
+use crate::progress::Progress;
+
+/// Registering took 22 to 60 ms a GiB (H200, driver 580), and other threads' CUDA calls wait for it.
+const DEFAULT_PART: usize = 256 << 20;
+
+/// A pause of this share of each call lets a waiting thread take the driver's lock before we do.
+const PAUSE_DIVISOR: u32 = 32;
+
+impl SharedMemory {
+    /// Pins the memory for every GPU of this process, and gives a view of all of it.
+    ///
+    /// Any number of processes may do so, each as often as it likes. The view has a mapping of its
+    /// own, so it can outlive `self`, and the pin ends with its last handle. More than 256 MiB is
+    /// pinned in parts: see [`HostView::seams`].
+    ///
+    /// # Errors
+    /// As [`PinJob::run`].
+    pub fn pin(&self, device: &Device) -> Result<HostView<u8>> {
+        self.pinning(device).run()
+    }
+
+    /// As [`pin`](Self::pin), with a choice of part size, progress and cancelling.
+    pub fn pinning<'a>(&'a self, device: &'a Device) -> PinJob<'a> {
+        PinJob {
+            memory: self,
+            device,
+            part: DEFAULT_PART,
+            watcher: Box::new(|_| ControlFlow::Continue(())),
+        }
+    }
+}
+
+/// How [`SharedMemory`] is to be pinned, from [`SharedMemory::pinning`].
+///
+/// ```
+/// # #[cfg(target_os = "linux")] {
+/// use std::ops::ControlFlow;
+/// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
+/// let memory = cuda_pinned::SharedMemory::create(3 << 20)?;
+/// let job = memory.pinning(&gpu).part_size(2 << 20).on_progress(|progress| {
+///     println!("{} of {} bytes", progress.done, progress.total);
+///     ControlFlow::Continue(())
+/// });
+/// assert!(job.run()?.seams().eq([2 << 20]));
+/// # }
+/// # Ok::<(), cuda_pinned::Error>(())
+/// ```
+#[must_use = "nothing is pinned until it is run"]
+pub struct PinJob<'a> {
+    memory: &'a SharedMemory,
+    device: &'a Device,
+    part: usize,
+    watcher: Box<dyn FnMut(Progress) -> ControlFlow<()> + 'a>,
+}
+
+impl<'a> PinJob<'a> {
+    /// The bytes in each registration: a multiple of 64 KiB, or else no less than the memory's
+    /// size, which leaves no seam. The default is 256 MiB.
+    ///
+    /// Other threads' CUDA calls wait while a part is registered. The driver refuses a part of
+    /// 512 GiB, and Linux 6.11 to 6.13 refuse one over 2 GiB.
+    pub fn part_size(self, bytes: usize) -> Self {
+        Self {
+            part: bytes,
+            ..self
+        }
+    }
+
+    /// Calls `watcher` on the calling thread after each part. [`ControlFlow::Break`] cancels.
+    pub fn on_progress(self, watcher: impl FnMut(Progress) -> ControlFlow<()> + 'a) -> Self {
+        let watcher = Box::new(watcher);
+        Self { watcher, ..self }
+    }
+
+    /// Pins the memory. After a failure the parts that were pinned are released, and the contents
+    /// are as they were.
+    ///
+    /// # Errors
+    /// [`ErrorKind::InvalidArgument`] for a bad part size, and [`ErrorKind::Cancelled`].
+    /// [`ErrorKind::Unsupported`] if the device cannot register memory. [`ErrorKind::OutOfMemory`]
+    /// if the driver refuses, or if the memory has holes and there is no room to fill them.
+    pub fn run(mut self) -> Result<HostView<u8>> {
+        let (device, file, bytes) = (self.device, &self.memory.file, self.memory.len());
+        self.check()?;
+        let _claim = match file.absent_bytes() {
+            0 => None,
+            absent => Some(device.with_reclaiming(|| Claim::new(absent))?),
+        };
+        let pages = file.map(device.runtime())?;
+        let parts = Parts {
+            start: pages.address(),
+            bytes,
+            part: self.part.min(bytes.next_multiple_of(Parts::GRAIN)),
+        };
+        let mut pinned = PinnedMapping {
+            pins: Vec::new(),
+            pages: Some(pages),
+            bytes,
+        };
+        for offset in (0..bytes).step_by(parts.part) {
+            let range = (parts.start + offset, parts.part.min(bytes - offset));
+            // The driver would map the pages on one thread, and stall all others meanwhile.
+            os::populate_shared(device.runtime(), range, None)?;
+            // SAFETY: `pinned` unmaps the pages only after every pin is released.
+            let register = || unsafe { Pin::register_part(device, range, parts) };
+            let done = offset + range.1;
+            let pin = giving_way(done < bytes, || device.with_reclaiming(register))?;
+            pinned.pins.push(pin);
+            let progress = Progress {
+                done: done as u64,
+                total: bytes as u64,
+            };
+            if (self.watcher)(progress).is_break() {
+                let message = format!("pinning was cancelled after {done} of {bytes} bytes");
+                return Err(Error::new(ErrorKind::Cancelled, message).with_bytes(bytes));
+            }
+        }
+        // SAFETY: the owner keeps the mapping, whose file cannot shrink, and lends no reference.
+        let view = unsafe { HostView::from_owner(parts.start, bytes, pinned) };
+        Ok(view.placed(SharedPlace { parts, pool: None }))
+    }
+
+    fn check(&self) -> Result<()> {
+        let (device, part) = (self.device, self.part);
+        device.refuse_if_forked()?;
+        if part < self.memory.len() && (part == 0 || !part.is_multiple_of(Parts::GRAIN)) {
+            let message = format!("cannot pin in parts of {part} bytes: use a multiple of 64 KiB");
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        if !device.properties().can_register {
+            let message =
+                format!("{device:?} cannot register memory, so it cannot pin shared memory");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for PinJob<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PinJob")
+            .field("memory", self.memory)
+            .field("part_size", &self.part)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Makes a call that stalls other threads, and lets them in before the next if `more` follow.
+fn giving_way<R>(more: bool, call: impl FnOnce() -> Result<R>) -> Result<R> {
+    let began = Instant::now();
+    call().inspect(|_| {
+        if more {
+            thread::sleep(began.elapsed() / PAUSE_DIVISOR);
+        }
+    })
+}
+
+/// A mapping of shared memory, and the pins on it so far.
+struct PinnedMapping {
+    pins: Vec<Pin>,
+    /// `None` once leaked.
+    pages: Option<Pages>,
+    bytes: usize,
+}
+
+impl Drop for PinnedMapping {
+    fn drop(&mut self) {
+        while let Some(pin) = self.pins.pop() {
+            // SAFETY: work in flight keeps the view that owns this, and the pin is dropped next.
+            let released = giving_way(!self.pins.is_empty(), || unsafe { pin.release() });
+            if let Err(error) = released
+                && let Some(pages) = self.pages.take()
+            {
+                // Unmapped while registered, the addresses would deliver stale bytes when reused.
+                mem::forget(pages);
+                pin.device().report(self.bytes, &error);
+            }
+        }
+    }
+}
+
+/// What the views of shared memory know of it.
+#[derive(Clone, Copy)]
+pub(crate) struct SharedPlace {
+    parts: Parts,
+    /// The pool that the view is a block of.
+    pool: Option<PoolId>,
+}
+
+/// Owns a pool's block of shared memory, and keeps the memory until the block is back.
+struct SharedBlock {
+    block: Option<Box<dyn Release>>,
+    _whole: HostView<u8>,
+}
+
+impl Drop for SharedBlock {
+    fn drop(&mut self) {
+        if let Some(block) = self.block.take() {
+            block.discard();
+        }
+    }
+}
+
+impl HostView<u8> {
+    /// A view of `bytes` at `address` within this one, whose last handle discards `block`.
+    pub(crate) fn block(&self, address: usize, bytes: usize, block: Box<dyn Release>) -> Self {
+        assert!(address >= self.address && address + bytes <= self.address + self.len());
+        let place = self.memory.shared.expect("a pool's memory is shared");
+        let pool = block.pool();
+        let owner = SharedBlock {
+            block: Some(block),
+            _whole: self.clone(),
+        };
+        // SAFETY: the range lies in a view that the owner keeps.
+        unsafe { Self::from_owner(address, bytes, owner) }.placed(SharedPlace { pool, ..place })
+    }
+
+    /// For a view that was just made.
+    fn placed(mut self, place: SharedPlace) -> Self {
+        let memory = std::sync::Arc::get_mut(&mut self.memory);
+        memory.expect("the view is new").shared = Some(place);
+        self
+    }
+}
+
+impl<T: Pod> HostView<T> {
+    /// How many bytes into its [`SharedMemory`] the view starts, or `None` if it is of other
+    /// memory. Addresses differ between processes, so this is what they tell each other.
+    pub fn shared_offset(&self) -> Option<usize> {
+        let place = self.memory.shared.as_ref()?;
+        Some(self.address - place.parts.start)
+    }
+
+    /// Where one registration ends and the next begins, in bytes from the start of the view. Only
+    /// [`SharedMemory`] has such seams.
+    ///
+    /// This library's calls work across them. CUDA refuses a copy call that crosses one, so split
+    /// another library's copies here, or choose a [`part_size`](PinJob::part_size) that leaves none.
+    pub fn seams(&self) -> impl ExactSizeIterator<Item = usize> + use<T> {
+        let (place, bytes) = (self.memory.shared, self.len() * size_of::<T>());
+        let seams = place.map(|place| place.parts.seams(self.address, bytes));
+        seams.unwrap_or_default().offsets()
+    }
+
+    /// Hears that its transfer was dropped, and gives the pool that it is a block of.
+    pub(crate) fn parked(&mut self) -> Option<PoolId> {
+        let pool = self.memory.shared?.pool?;
+        // With another handle alive, the block is still in use.
+        let owner = std::sync::Arc::get_mut(&mut self.memory).and_then(|all| all.owner().as_mut());
+        if let Some(SharedBlock {
+            block: Some(block), ..
+        }) = owner.and_then(|owner| owner.downcast_mut())
+        {
+            block.parked();
+        }
+        Some(pool)
+    }
+}
