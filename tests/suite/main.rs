@@ -51,9 +51,15 @@ fn main() -> std::process::ExitCode {
         memory::pages::cases,
         memory::raw_calls::cases,
         memory::registration::cases,
+        #[cfg(target_os = "linux")]
+        memory::seams::cases,
+        #[cfg(target_os = "linux")]
+        memory::shared::cases,
         pool::cases,
         #[cfg(target_os = "linux")]
         pool::fork::cases,
+        #[cfg(target_os = "linux")]
+        pool::shared::cases,
         pool::waiting::cases,
         random::cases,
         rig::cases,

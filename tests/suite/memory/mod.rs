@@ -7,3 +7,7 @@ pub mod host_views;
 pub mod pages;
 pub mod raw_calls;
 pub mod registration;
+#[cfg(target_os = "linux")]
+pub mod seams;
+#[cfg(target_os = "linux")]
+pub mod shared;

@@ -2,6 +2,8 @@
 
 #[cfg(target_os = "linux")]
 pub mod fork;
+#[cfg(target_os = "linux")]
+pub mod shared;
 pub mod waiting;
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};

@@ -5,6 +5,8 @@ mod graphs;
 mod operations;
 mod owning;
 mod servers;
+#[cfg(target_os = "linux")]
+mod sharing;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;

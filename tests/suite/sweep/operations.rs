@@ -3,9 +3,13 @@
 use super::{Operation, borrowing, owning};
 
 macro_rules! operations {
-    (owning: [$($owning:ident),* $(,)?], borrowing: [$($borrowing:ident),* $(,)?] $(,)?) => {
+    (owning: [$($owning:ident),* $(,)?], sharing: [$($sharing:ident),* $(,)?], borrowing: [$($borrowing:ident),* $(,)?] $(,)?) => {
         &[
             $(Operation { name: stringify!($owning), body: owning::$owning, borrows: false },)*
+            $(
+                #[cfg(target_os = "linux")]
+                Operation { name: stringify!($sharing), body: super::sharing::$sharing, borrows: false },
+            )*
             $(Operation { name: stringify!($borrowing), body: borrowing::$borrowing, borrows: true },)*
         ]
     };
@@ -49,6 +53,7 @@ pub const OPERATIONS: &[Operation] = operations! {
         export_and_import,
         import_pageable_memory,
     ],
+    sharing: [pin_shared_memory, cross_seams, shared_pool],
     borrowing: [
         register_a_borrow,
         scope,
