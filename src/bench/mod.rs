@@ -12,6 +12,8 @@ mod gather;
 mod latency;
 mod pipeline;
 mod pool;
+#[cfg(target_os = "linux")]
+mod sharing;
 mod staging;
 mod step;
 mod texture;
@@ -39,4 +41,6 @@ const ALL: &[frame::Benchmark] = &[
     pool::BENCHMARK,
     #[cfg(target_os = "linux")]
     fork::BENCHMARK,
+    #[cfg(target_os = "linux")]
+    sharing::BENCHMARK,
 ];

@@ -59,6 +59,10 @@ pub struct Options {
     /// Hold the process to this many CPUs (Linux)
     #[arg(long, value_name = "N")]
     cpus: Option<NonZeroUsize>,
+    /// Be one of the other processes of `sharing`
+    #[cfg(target_os = "linux")]
+    #[arg(long, hide = true)]
+    peer: Option<super::sharing::Role>,
 }
 
 #[derive(Debug, Serialize)]
@@ -77,6 +81,10 @@ struct Failure {
 }
 
 pub fn run(options: &Options, choice: Choice, output: &Output) -> Result<()> {
+    #[cfg(target_os = "linux")]
+    if let Some(role) = options.peer {
+        return super::sharing::serve(role, choice);
+    }
     let chosen = choose(&options.names)?;
     settings::validate(&options.assignments, &chosen)?;
     if options.list {

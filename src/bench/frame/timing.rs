@@ -68,6 +68,13 @@ impl Samples {
         }
     }
 
+    /// How many cores this process kept busy during the turns.
+    #[cfg(target_os = "linux")]
+    pub fn cores(&self) -> Option<f64> {
+        let [cpu, wall] = [&self.cpu_seconds, &self.seconds].map(|all| all.iter().sum::<f64>());
+        (!self.cpu_seconds.is_empty()).then(|| cpu / wall)
+    }
+
     /// The median time in seconds.
     pub fn median(&self) -> Option<f64> {
         quantile(&self.seconds, 0.5)
