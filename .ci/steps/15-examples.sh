@@ -28,5 +28,6 @@ for example in cuda-pinned/examples/*.rs; do
         grep 'needs a GPU' <<<"$refusal"
     fi
 done
+"$CARGO_TARGET_DIR/debug/pasted-kv_cache" --sim --packed
 
 cargo run --locked -- bench --sim

@@ -2,11 +2,12 @@
 //! blocks from the GPU into buffers from a pool, and later restores them to other slots. Some
 //! requests are cancelled in mid-flight, and their buffers go back to the pool by themselves.
 //!
-//! With `--sim` it needs no GPU.
+//! With `--packed` each request's blocks are packed into one smaller buffer on their way. With
+//! `--sim` it needs no GPU.
 //!
 //! ```toml
 //! [dependencies]
-//! cuda-pinned = { version = "0.1", features = ["sim"] }
+//! cuda-pinned = { version = "0.1", features = ["packed", "sim"] }
 //! fastrand = "2"
 //! tokio = { version = "1", features = ["macros", "rt", "sync"] }
 //! ```
@@ -15,8 +16,9 @@ use std::error::Error;
 use std::time::Duration;
 
 use cuda_pinned::gather::{self, Piece, Plan};
+use cuda_pinned::packed::{self, Format, Packed};
 use cuda_pinned::sim::Sim;
-use cuda_pinned::{Device, DeviceBuf, DeviceView, PinnedBuf, Pool, Stream};
+use cuda_pinned::{Device, DeviceBuf, DeviceView, ErrorKind, PinnedBuf, Pool, Stream};
 use tokio::sync::{Semaphore, oneshot};
 
 const BLOCK: usize = 32 << 10;
@@ -84,14 +86,46 @@ async fn serve(
     Ok(())
 }
 
+async fn serve_packed(
+    cache: Cache,
+    request: usize,
+    offloading: oneshot::Sender<()>,
+    wanted_again: oneshot::Receiver<()>,
+) -> cuda_pinned::Result<()> {
+    let (stream, pool, blocks) = (&cache.stream, &cache.pool, 0..BLOCKS_PER_REQUEST);
+    let from = Vec::from_iter(blocks.clone().map(|block| old_slot(request, block)));
+    let offload = loop {
+        match stream.download_packed_blocks(&cache.old, BLOCK, &from, Format::Bf16, pool) {
+            // Wait until there is room, and try again.
+            Err(error) if error.kind() == ErrorKind::PoolFull => {
+                let room = Packed::room_for(BLOCKS_PER_REQUEST * BLOCK);
+                drop(pool.request::<u8>(room).await?);
+            }
+            started => break started?,
+        }
+    };
+    _ = offloading.send(());
+    let packed = offload.await?;
+
+    _ = wanted_again.await;
+    let to = Vec::from_iter(blocks.map(|block| new_slot(request, block)));
+    let restore = stream.upload_packed_blocks(packed, &cache.new, BLOCK, &to)?;
+    restore.await?;
+    Ok(())
+}
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Box<dyn Error>> {
     let gpu = &match std::env::args().any(|argument| argument == "--sim") {
         true => Sim::new().device(0)?,
         false => Device::open(0)?,
     };
-    // Now, because loading it later could wait for the model's kernels.
-    gather::load_kernel(gpu)?;
+    let packs = std::env::args().any(|argument| argument == "--packed");
+    // Now, because loading later could wait for the model's kernels.
+    match packs {
+        true => packed::load_kernels(gpu)?,
+        false => gather::load_kernel(gpu)?,
+    }
     let limit = AT_ONCE * BLOCKS_PER_REQUEST * BLOCK;
     let cache = Cache {
         stream: Stream::new(gpu)?,
@@ -100,15 +134,20 @@ async fn main() -> Result<(), Box<dyn Error>> {
         new: DeviceBuf::zeroed(gpu, SLOTS * BLOCK)?.view(),
     };
     cache.pool.reserve(limit)?;
-    let mut written = vec![0; SLOTS * BLOCK];
-    fastrand::fill(&mut written);
+    // Values between -1 and 1, as bf16.
+    let value = |_| (((fastrand::f32() * 2.0 - 1.0).to_bits() >> 16) as u16).to_le_bytes();
+    let written = Vec::from_iter((0..SLOTS * BLOCK / 2).flat_map(value));
     cache.stream.scope(|s| s.upload(&written, &cache.old))?;
 
     let mut tasks = Vec::new();
     for request in 0..REQUESTS {
         let (offloading, is_offloading) = oneshot::channel();
         let (want_again, wanted_again) = oneshot::channel();
-        let task = tokio::spawn(serve(cache.clone(), request, offloading, wanted_again));
+        let cache = cache.clone();
+        let task = match packs {
+            true => tokio::spawn(serve_packed(cache, request, offloading, wanted_again)),
+            false => tokio::spawn(serve(cache, request, offloading, wanted_again)),
+        };
         _ = is_offloading.await;
         if request % 3 == 1 {
             task.abort();

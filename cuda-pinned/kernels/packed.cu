@@ -49,17 +49,12 @@ struct Job {
 
 #ifdef __CUDACC__
 #define INLINE __device__ __forceinline__
+#define CALLED __device__ __noinline__
 #define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 2)
 
 template <class T> INLINE T *global(u64 address) { return static_cast<T *>(__cvta_global_to_generic(address)); }
 template <class T> INLINE T load(u64 address) { return *global<T>(address); }
 template <class T> INLINE void store(u64 address, T value) { *global<T>(address) = value; }
-
-// Hides where a value came from. nvcc 13.0 takes many minutes over the unrolled chains otherwise.
-INLINE u32 opaque(u32 value) {
-    asm("" : "+r"(value));
-    return value;
-}
 #endif
 
 // One for each download in flight: its finished tiles in the high half, and their lines in the low.
@@ -241,13 +236,14 @@ INLINE u32 eight_of(const u32 *firsts, u32 group) { return firsts[group / 2] >> 
 // ---- Packing ----
 
 // Takes room for a tile and writes its entry. One thread calls it for each tile.
-INLINE u32 reserve(const Job &job, u32 tile, u32 form) {
+// With this inlined, nvcc 13.0 does not finish.
+CALLED u32 reserve(u64 table, u64 bytes, u32 cursor, u32 tile, u32 form) {
     u32 lines = form & 255;
-    u64 before = atomicAdd(&cursors[job.cursor], u64{1} << 32 | lines);
-    store(job.entries + 8 + u64{tile} * 8, u64{form} << 32 | u32(before));
-    if (before >> 32 == (job.bytes - 1) / TILE) {
-        store(job.entries, u64{u32(before) + lines});
-        atomicExch(&cursors[job.cursor], u64{0});
+    u64 before = atomicAdd(&cursors[cursor], u64{1} << 32 | lines);
+    store(table + 8 + u64{tile} * 8, u64{form} << 32 | u32(before));
+    if (before >> 32 == (bytes - 1) / TILE) {
+        store(table, u64{u32(before) + lines});
+        atomicExch(&cursors[cursor], u64{0});
     }
     return u32(before);
 }
@@ -273,7 +269,7 @@ template <class F> INLINE void pack_tile(const Job &job, u32 tile, const Share &
     counts[threadIdx.x] = 0;
     // After this barrier no thread is still sending the last tile's image.
     if (!__syncthreads_or(any != 0)) {
-        if (threadIdx.x == 0) reserve(job, tile, 0);
+        if (threadIdx.x == 0) reserve(job.entries, job.bytes, job.cursor, tile, 0);
         return;
     }
     for (u32 i = F::SECONDS / 4 + threadIdx.x; i < TILE / WORD; i += THREADS) image.words[i] = {0, 0, 0, 0};
@@ -286,9 +282,9 @@ template <class F> INLINE void pack_tile(const Job &job, u32 tile, const Share &
     for (u32 n = 0; n < F::VALUES; n++) {
         u32 i = F::VALUES - 1 - n, step = (F::exponent(parts, i) - base) & 255;
         u32 first = min(step - 5, 3u), second = step < 5 ? step : min(step - 3, 7u);
-        firsts[i / 16] = opaque(firsts[i / 16] << 2 | first);
-        seconds[i / 8] = opaque(first == 3 ? seconds[i / 8] << 3 | second : seconds[i / 8]);
-        thirds = opaque(thirds | u32{step >= 10} << i);
+        firsts[i / 16] = firsts[i / 16] << 2 | first;
+        if (first == 3) seconds[i / 8] = seconds[i / 8] << 3 | second;
+        thirds |= u32{step >= 10} << i;
     }
     u32 mine = __popc(thirds) << 16, all;
 #pragma unroll
@@ -299,7 +295,8 @@ template <class F> INLINE void pack_tile(const Job &job, u32 tile, const Share &
     u32 plain_lines = (u32(min(job.bytes - u64{tile} * TILE, u64{TILE})) + LINE - 1) / LINE;
     bool is_coded = coded_lines < plain_lines;
     u32 lines = min(coded_lines, plain_lines);
-    if (threadIdx.x == 0) first_line = reserve(job, tile, is_coded ? CODED | base << 8 | lines : lines);
+    u32 form = is_coded ? CODED | base << 8 | lines : lines;
+    if (threadIdx.x == 0) first_line = reserve(job.entries, job.bytes, job.cursor, tile, form);
 
     if (is_coded) {
 #pragma unroll
@@ -317,7 +314,6 @@ template <class F> INLINE void pack_tile(const Job &job, u32 tile, const Share &
 #pragma unroll
         for (u32 i = 0; i < F::VALUES; i++) {
             if (thirds >> i & 1) image.bytes[at++] = F::exponent(parts, i);
-            at = opaque(at);
         }
     } else {
 #pragma unroll
@@ -387,10 +383,10 @@ template <class F> INLINE Share decode(Share parts, u32 base) {
     for (u32 i = 0; i < F::VALUES; i++) {
         u32 first = firsts[i / 16] >> i % 16 * 2 & 3, second = seconds[i / 8] & 7;
         u32 exponent = base + (first < 3 ? first + 5 : second < 5 ? second : second + 3);
-        seconds[i / 8] = opaque(first == 3 ? seconds[i / 8] >> 3 : seconds[i / 8]);
+        if (first == 3) seconds[i / 8] >>= 3;
         if (first == 3 && second == 7) exponent = image.bytes[at++ % TILE];
         u32 &four = parts.ints[F::PLAIN_INTS + i / 4];
-        four = opaque(__byte_perm(four, exponent, 0x4321)), at = opaque(at);
+        four = __byte_perm(four, exponent, 0x4321);
     }
     return F::join(parts);
 }

@@ -82,7 +82,6 @@ unsigned pause_at(Stop stop, unsigned offered, unsigned distance) {
 unsigned __shfl_up_sync(unsigned, unsigned value, unsigned distance) { return pause_at(SHUFFLE, value, distance); }
 int __syncthreads_or(int value) { return pause_at(BARRIER, value, 0); }
 void __syncthreads() { __syncthreads_or(0); }
-unsigned opaque(unsigned value) { return value; }
 int __popc(unsigned bits) { return __builtin_popcount(bits); }
 unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
     unsigned result = 0;
@@ -95,6 +94,7 @@ template <class T> T atomicOr(T *at, T value) { return atomicExch(at, *at | valu
 template <class T> T atomicMax(T *at, T value) { return atomicExch(at, std::max(*at, value)); }
 
 #define INLINE inline
+#define CALLED
 #define KERNEL
 #define __device__ static
 #define __shared__ static

@@ -47,6 +47,7 @@
 //! | Feature | Gives |
 //! |---|---|
 //! | `sim` | The [simulator](manual::simulator), for tests without a GPU |
+//! | `packed` | Lossless packing on the GPU, for data that is offloaded and brought back |
 //! | `linked`, `static` | libcudart linked at build time |
 //! | `cudarc`, `dlpack`, `bytes`, `memmap2` | [Adapters](manual::interop) for those libraries |
 //! | `half`, `num-complex` | Their types as elements |
@@ -66,6 +67,8 @@ mod interop;
 pub mod manual;
 mod memory;
 mod os;
+#[cfg(feature = "packed")]
+pub mod packed;
 mod pool;
 mod progress;
 pub mod raw;

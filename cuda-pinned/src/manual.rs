@@ -27,6 +27,7 @@ pages! {
     images,
     installing,
     interop,
+    packing,
     pool,
     safety,
     sharing,

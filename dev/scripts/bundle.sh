@@ -4,6 +4,8 @@
 #
 # With --packaged first, it also carries debug builds for `run.sh packaged`: the programs of
 # build-packaged.sh, tests/downstream-sys, and the command with libcudart linked both ways.
+#
+# SAMPLES may name a folder that dev/scripts/model_samples.py filled, for `bench packed`.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -35,6 +37,10 @@ module=$(grep -o '[^"]*/libcuda_pinned_native\.so' <<<"$artifacts")
 strip -o bundle/python/cuda_pinned/_native.abi3.so "$module"
 
 cp dev/peers/{peers,package}{,_worker}.py bundle
+
+if [[ -n ${SAMPLES:-} ]]; then
+    install -D -m 644 -t bundle/samples "$SAMPLES/weights.bin" "$SAMPLES/kv.bin"
+fi
 
 install -m 755 dev/scripts/run-bundle.sh bundle/run.sh
 

@@ -48,7 +48,13 @@ for request; do
     info) attempt info "${limit:-30}" "$here/cuda-pinned" info "${arguments[@]}" ;;
     roundtrip) attempt roundtrip "${limit:-60}" "$here/cuda-pinned" --gpu "${arguments[@]}" ;;
     suite) attempt suite "${limit:-240}" "$here/suite" "${arguments[@]}" ;;
-    bench) attempt bench "${limit:-300}" "$here/cuda-pinned" bench "${arguments[@]}" ;;
+    bench)
+        # The real data, if the bundle has it and the benchmark that takes it is to run.
+        if [[ -d $here/samples && (${arguments[0]:--} == -* || " ${arguments[*]} " == *" packed "*) ]]; then
+            arguments=("--set=weights_file=$here/samples/weights.bin" "--set=kv_file=$here/samples/kv.bin" "${arguments[@]}")
+        fi
+        attempt bench "${limit:-300}" "$here/cuda-pinned" bench "${arguments[@]}"
+        ;;
     stress)
         attempt stress "${limit:-120}" env \
             CUDA_PINNED_RANDOM_OPERATIONS="${CUDA_PINNED_RANDOM_OPERATIONS:-1000000}" \
@@ -60,6 +66,7 @@ for request; do
             [[ -x $example ]] || continue
             attempt "example-${example##*/}" "${limit:-60}" "$example" "${arguments[@]}"
         done
+        attempt example-kv_cache-packed "${limit:-60}" "$here/examples/kv_cache" --packed "${arguments[@]}"
         ;;
     python)
         attempt python "${limit:-120}" "${pytest[@]}" "$here/python/tests" \

@@ -10,6 +10,7 @@ mod duplex;
 mod fork;
 mod gather;
 mod latency;
+mod packed;
 mod pipeline;
 mod pool;
 #[cfg(target_os = "linux")]
@@ -30,6 +31,7 @@ const ALL: &[frame::Benchmark] = &[
     duplex::BENCHMARK,
     pipeline::BENCHMARK,
     gather::BENCHMARK,
+    packed::BENCHMARK,
     texture::BENCHMARK,
     staging::memory::BENCHMARK,
     staging::per_thread::BENCHMARK,

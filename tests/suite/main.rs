@@ -9,6 +9,7 @@ mod gather;
 mod image;
 mod interop;
 mod memory;
+mod packed;
 mod pool;
 mod random;
 mod rig;
@@ -55,6 +56,7 @@ fn main() -> std::process::ExitCode {
         memory::seams::cases,
         #[cfg(target_os = "linux")]
         memory::shared::cases,
+        packed::cases,
         pool::cases,
         #[cfg(target_os = "linux")]
         pool::fork::cases,

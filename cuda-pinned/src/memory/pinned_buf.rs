@@ -36,6 +36,10 @@ pub(crate) trait Release: Send + Sync {
     fn whole_bytes(&self) -> Option<usize> {
         None
     }
+
+    /// May give back what lies beyond the first `bytes`, which are more than none.
+    #[cfg(feature = "packed")]
+    fn shrink(&mut self, _bytes: usize) {}
 }
 
 /// An owned buffer of pinned host memory. It derefs to a slice.
@@ -159,6 +163,17 @@ impl<T> PinnedBuf<T> {
     pub(crate) fn parked(&mut self) {
         if let Some(memory) = &mut self.memory {
             memory.parked();
+        }
+    }
+}
+
+#[cfg(feature = "packed")]
+impl PinnedBuf<u8> {
+    /// Keeps at most the first `len` bytes, which are more than none. A pool gets the rest back.
+    pub(crate) fn shrink(&mut self, len: usize) {
+        if let Some(memory) = self.memory.as_mut().filter(|_| len < self.len) {
+            self.len = len;
+            memory.shrink(len);
         }
     }
 }

@@ -281,6 +281,22 @@ impl<M> Arena<M> {
         }
     }
 
+    /// Gives back all but the first `bytes` of a block: a positive multiple of [`GRANULE`].
+    #[cfg(feature = "packed")]
+    pub fn shrink(&mut self, span: &mut Span, bytes: u64) {
+        let small = |bytes| if bytes < LARGE { bytes } else { 0 };
+        let tail = Span {
+            start: span.start + bytes,
+            bytes: span.bytes - bytes,
+            ..*span
+        };
+        // For a moment they are two blocks.
+        self.hold(span.slab);
+        self.small_bytes = self.small_bytes + small(bytes) + small(tail.bytes) - small(span.bytes);
+        span.bytes = bytes;
+        self.give_back(tail);
+    }
+
     pub fn give_back(&mut self, span: Span) {
         let (id, open) = (span.slab, self.slab(span.slab).open);
         let (mut start, mut end) = (span.start, span.start + span.bytes);

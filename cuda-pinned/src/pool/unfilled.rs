@@ -57,6 +57,18 @@ impl Release for Block {
         Some(self.pool.id())
     }
 
+    #[cfg(feature = "packed")]
+    fn shrink(&mut self, bytes: usize) {
+        let kept = super::sizing::need(bytes as u64, self.pool.options.align as u64).bytes;
+        if kept < self.span.bytes
+            && !(self.needs_scrub || self.parked)
+            && let Some(mut state) = self.pool.lock_unless_forked()
+        {
+            state.arena.shrink(&mut self.span, kept);
+            self.pool.settle(state);
+        }
+    }
+
     fn parked(&mut self) {
         if !self.parked
             && let Some(mut state) = self.pool.lock_unless_forked()

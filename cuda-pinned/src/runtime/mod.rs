@@ -8,11 +8,20 @@ pub(crate) mod cudart;
 pub(crate) mod gather;
 pub(crate) mod graph;
 pub(crate) mod image;
+#[cfg(feature = "packed")]
+pub(crate) mod packed;
 
 use std::io;
 use std::path::PathBuf;
 
 use crate::error::CudaError;
+#[cfg(feature = "packed")]
+use packed::PackedCalls;
+
+#[cfg(not(feature = "packed"))]
+pub(crate) trait PackedCalls {}
+#[cfg(not(feature = "packed"))]
+impl<R> PackedCalls for R {}
 
 pub(crate) type Status<T = ()> = Result<T, CudaError>;
 
@@ -113,7 +122,7 @@ impl OsCalls for NoRuntime {}
 /// Calls from `host_alloc` on act on the context that is current on the calling thread. An
 /// `unsafe` method has the contract of the C call that it names, and its handles must be live.
 pub(crate) trait Runtime:
-    OsCalls + gather::GatherCalls + graph::GraphCalls + Send + Sync + 'static
+    OsCalls + gather::GatherCalls + PackedCalls + graph::GraphCalls + Send + Sync + 'static
 {
     fn is_simulated(&self) -> bool;
     fn versions(&self) -> Versions;

@@ -32,6 +32,8 @@
 mod address;
 mod builder;
 mod calls;
+#[cfg(feature = "packed")]
+mod codec;
 mod context;
 mod default_streams;
 mod failure;
@@ -42,6 +44,8 @@ mod image;
 mod machine;
 mod mapping;
 mod memory;
+#[cfg(feature = "packed")]
+mod packed;
 mod queue;
 mod report;
 #[cfg(test)]

@@ -30,6 +30,9 @@ pub(crate) mod sealed {
         fn park(&mut self, parking: &mut Parking) {
             parking.add_unpooled();
         }
+
+        /// Hears that its work has `passed`, or else has died, just before it is given back.
+        fn arrive(&mut self, _passed: bool, _: Token) {}
     }
 
     /// Elements that stay where they are when the value is moved or shared. Unless it is a view,

@@ -52,6 +52,7 @@ pub struct Transfer<B: Send + 'static, A = Opaque> {
     buffer: Option<B>,
     bytes: usize,
     park: fn(&mut B, &mut Parking),
+    arrive: fn(&mut B, bool, Token),
     kept: Kept,
     watch: TaskWait,
     access: PhantomData<fn() -> A>,
@@ -106,6 +107,7 @@ impl<B: Send + 'static, A> Transfer<B, A> {
             buffer,
             bytes,
             park: B::park,
+            arrive: B::arrive,
             kept,
             watch,
             access: PhantomData,
@@ -142,9 +144,13 @@ impl<B: Send + 'static, A> Transfer<B, A> {
             .buffer
             .take()
             .expect("the transfer has given its buffer back already");
+        let arrived = |mut buffer, passed| {
+            (self.arrive)(&mut buffer, passed, Token(()));
+            buffer
+        };
         match outcome {
-            Outcome::Passed => Ok(buffer),
-            Outcome::Dead(error) => Err(Failed::returning(error, buffer)),
+            Outcome::Passed => Ok(arrived(buffer, true)),
+            Outcome::Dead(error) => Err(Failed::returning(error, arrived(buffer, false))),
             Outcome::Unknown(error) => {
                 if let Some(device) = self.event.device() {
                     device.count_leak(self.bytes.saturating_add(self.kept.bytes));

@@ -64,7 +64,7 @@ impl Parking {
         parking
     }
 
-    pub(super) fn add<T>(&mut self, buffer: &PinnedBuf<T>) {
+    pub(crate) fn add<T>(&mut self, buffer: &PinnedBuf<T>) {
         self.add_block_of(buffer.pool());
     }
 

@@ -159,6 +159,11 @@ impl<'a> Context<'a> {
         self.keep(row)
     }
 
+    /// Prints a remark among the rows.
+    pub fn note(&self, text: &str) -> Result<()> {
+        self.output.line(format_args!("  {text}"))
+    }
+
     fn keep(&self, row: Row) -> Result<()> {
         self.output.line(&row)?;
         self.rows.borrow_mut().push(row);

@@ -4,9 +4,9 @@
 pub mod bytes;
 #[cfg(feature = "interop")]
 pub mod cudarc;
+pub mod cudarc_graphs;
 #[cfg(feature = "interop")]
 pub mod cudarc_per_thread;
-pub mod cudarc_graphs;
 pub mod dlpack;
 #[cfg(feature = "interop")]
 pub mod mappings;

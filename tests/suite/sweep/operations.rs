@@ -48,6 +48,8 @@ pub const OPERATIONS: &[Operation] = operations! {
         gather_by_loop,
         enqueue_views,
         record_a_graph,
+        pack_and_unpack,
+        pack_blocks,
         copy_images,
         textures,
         export_and_import,

@@ -8,6 +8,7 @@ use std::time::Duration;
 use cuda_pinned::dlpack::{self, Export};
 use cuda_pinned::gather::{Method, Piece, Plan};
 use cuda_pinned::image::{Image, Layout, ReadMode, Sampling, Texture};
+use cuda_pinned::packed::Format;
 use cuda_pinned::sim::Sim;
 use cuda_pinned::{
     AllocFlags, AllocOptions, DeviceBuf, DeviceView, ErrorKind, MemoryKind, PinnedBuf, Pool,
@@ -16,8 +17,8 @@ use cuda_pinned::{
 use cuda_pinned_rig::data;
 
 use super::Run;
-pub use super::servers::{cross_threads, follow_a_raw_event, split_a_buffer};
 pub use super::graphs::{enqueue_views, record_a_graph};
+pub use super::servers::{cross_threads, follow_a_raw_event, split_a_buffer};
 use crate::fixture::{PAGE, block_on};
 use crate::staging::files::{contents, file_of};
 
@@ -435,6 +436,36 @@ pub type Planes = (Layout<u8>, Layout<u8>);
 pub fn planes() -> Result<(Planes, Planes)> {
     let (packed, padded) = (Layout::packed(16, 8)?, Layout::new(16, 8, 32)?);
     Ok(((packed, packed.at(LEN / 2)?), (padded, padded.at(LEN)?)))
+}
+
+pub fn pack_and_unpack(run: &Run) -> Result<()> {
+    let ((stream, dev), back) = (setup(run, LEN)?, DeviceBuf::<u8>::zeroed(&run.gpu, LEN)?);
+    let pool = Pool::builder(&run.gpu).limit(1 << 20).build()?;
+    let host = stream.upload(pinned(run)?, &dev)?.wait()?;
+    run.attempt(|| {
+        let download = stream.download_packed(&dev, Format::Bf16, &pool)?;
+        let packed = run.back(download.wait())?;
+        drop(stream.download_packed(&dev, Format::F32, &pool)?);
+        run.back(run.back(stream.upload_packed(packed, &back))?.wait())?;
+        expect(run, &stream, &back, &host)
+    })
+}
+
+/// With more blocks than one launch takes. Only the last is not zero, which keeps it quick.
+pub fn pack_blocks(run: &Run) -> Result<()> {
+    const BLOCKS: usize = 4097;
+    let ((stream, dev), bytes) = (setup(run, 16 * BLOCKS)?, fresh(16));
+    let pool = Pool::builder(&run.gpu).limit(1 << 20).build()?;
+    stream.scope(|s| s.upload(&bytes, dev.slice(16 * (BLOCKS - 1)..)?))?;
+    let from = Vec::from_iter(0..BLOCKS);
+    let to = Vec::from_iter((0..BLOCKS).rev());
+    let back = DeviceBuf::<u8>::zeroed(&run.gpu, dev.len())?;
+    run.attempt(|| {
+        let download = stream.download_packed_blocks(&dev, 16, &from, Format::Bf16, &pool)?;
+        let packed = Arc::new(run.back(download.wait())?);
+        drop(run.back(stream.upload_packed_blocks(packed, &back, 16, &to))?);
+        expect(run, &stream, &back.slice(..16)?, &bytes)
+    })
 }
 
 pub fn copy_images(run: &Run) -> Result<()> {

@@ -13,12 +13,14 @@ use crate::runtime::{Direction, RawStream, Status};
 
 const PTX: &str = concat!(include_str!("../../../kernels/gather.ptx"), "\0");
 
-impl GatherCalls for Cudart {
-    fn load_gather_kernel(&self) -> Status<RawKernel> {
+impl Cudart {
+    /// Loads a module for good, and gives two of its functions.
+    pub(super) fn load_pair(&self, ptx: &str, [first, second]: [&CStr; 2]) -> Status<[usize; 2]> {
+        assert!(ptx.ends_with('\0'));
         let driver = self.driver()?;
         // SAFETY: `module` is a place for the result, and the text ends in a NUL.
         let module = output_address(|module| unsafe {
-            (driver.cuModuleLoadData)(module, PTX.as_ptr().cast())
+            (driver.cuModuleLoadData)(module, ptx.as_ptr().cast())
         })?;
         // Under lazy loading this is the call that loads the code, so no launch has to.
         let function = |name: &CStr| {
@@ -27,12 +29,17 @@ impl GatherCalls for Cudart {
                 (driver.cuModuleGetFunction)(function, pointer(module), name.as_ptr())
             })
         };
-        let kernel = function(c"cuda_pinned_gather_small").and_then(|small| {
-            let large = function(c"cuda_pinned_gather_large")?;
-            Ok(RawKernel { small, large })
-        });
+        let pair = function(first).and_then(|first| Ok([first, function(second)?]));
         // SAFETY: the module is loaded, and none of its functions was handed out.
-        kernel.inspect_err(|_| _ = unsafe { (driver.cuModuleUnload)(pointer(module)) })
+        pair.inspect_err(|_| _ = unsafe { (driver.cuModuleUnload)(pointer(module)) })
+    }
+}
+
+impl GatherCalls for Cudart {
+    fn load_gather_kernel(&self) -> Status<RawKernel> {
+        let names = [c"cuda_pinned_gather_small", c"cuda_pinned_gather_large"];
+        let [small, large] = self.load_pair(PTX, names)?;
+        Ok(RawKernel { small, large })
     }
 
     unsafe fn launch_gather(

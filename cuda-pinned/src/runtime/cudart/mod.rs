@@ -4,6 +4,8 @@ mod calls;
 mod driver;
 mod gather;
 mod graph;
+#[cfg(feature = "packed")]
+mod packed;
 mod texture;
 
 use std::ffi::c_int;

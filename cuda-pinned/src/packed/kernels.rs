@@ -1,0 +1,121 @@
+//! What is kept for each device: the kernels, the cap on their blocks, and their cursors.
+#![forbid(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use crate::device::{Cuda, Device};
+use crate::error::{Error, ErrorKind, Result};
+use crate::runtime::packed::{CURSORS, RawKernels};
+use crate::sync::unpoisoned;
+
+/// As for the gather kernel. `bench packed --set blocks=...` compares others.
+const DEFAULT_BLOCKS: u32 = 64;
+
+#[derive(Default)]
+struct Devices(Mutex<BTreeMap<usize, Arc<Kernels>>>);
+
+pub(super) struct Kernels {
+    /// A lock for each device, since loading can take long.
+    loaded: Mutex<Option<RawKernels>>,
+    max_blocks: AtomicU32,
+    free_cursors: Mutex<Vec<u16>>,
+}
+
+impl Kernels {
+    pub fn of(device: &Device) -> Result<Arc<Self>> {
+        device.refuse_if_forked()?;
+        let devices = device.backend().extensions.get::<Devices>();
+        let mut devices = unpoisoned(devices.0.lock());
+        let kernels = devices.entry(device.ordinal()).or_insert_with(|| {
+            Arc::new(Self {
+                loaded: Mutex::new(None),
+                max_blocks: AtomicU32::new(DEFAULT_BLOCKS),
+                free_cursors: Mutex::new((0..CURSORS as u16).collect()),
+            })
+        });
+        Ok(Arc::clone(kernels))
+    }
+
+    pub fn load(&self, cuda: &Cuda<'_>) -> Result<RawKernels> {
+        let mut loaded = unpoisoned(self.loaded.lock());
+        match *loaded {
+            Some(kernels) => Ok(kernels),
+            None => {
+                let kernels = cuda.call("cuModuleLoadData", |rt| rt.load_packing_kernels())?;
+                Ok(*loaded.insert(kernels))
+            }
+        }
+    }
+
+    pub fn max_blocks(&self) -> u32 {
+        self.max_blocks.load(Relaxed)
+    }
+}
+
+/// One of the counters in the kernels' module, with which a download's blocks share out its room.
+/// It is zero while it is free, since a download's last tile leaves it so.
+pub(super) struct Cursor {
+    device: Device,
+    kernels: Arc<Kernels>,
+    /// `None` once it is retired.
+    index: Option<u16>,
+}
+
+impl Cursor {
+    pub fn take(device: &Device) -> Result<Self> {
+        let kernels = Kernels::of(device)?;
+        let Some(index) = unpoisoned(kernels.free_cursors.lock()).pop() else {
+            let message = format!(
+                "{device:?} has its limit of {CURSORS} packed downloads in flight; wait for some"
+            );
+            return Err(Error::new(ErrorKind::OutOfMemory, message));
+        };
+        Ok(Self {
+            device: device.clone(),
+            kernels,
+            index: Some(index),
+        })
+    }
+
+    pub fn index(&self) -> u32 {
+        self.index.expect("a retired cursor is not used").into()
+    }
+
+    /// Keeps it from other downloads for good, because its last tile may never come.
+    pub fn retire(&mut self) {
+        self.index = None;
+    }
+}
+
+impl Drop for Cursor {
+    fn drop(&mut self) {
+        let free = &self.kernels.free_cursors;
+        (self.device).unless_forked(|| unpoisoned(free.lock()).extend(self.index));
+    }
+}
+
+/// Loads the kernels for `device` now, unless they are loaded.
+///
+/// Otherwise the first packed transfer loads them. That compiles them, and can wait for every
+/// kernel that is running on the device, so a server calls this as it starts.
+///
+/// # Errors
+/// Why the driver refuses them. They need a driver for CUDA 12.1, and compute capability 7.5.
+pub fn load_kernels(device: &Device) -> Result<()> {
+    Kernels::of(device)?.load(&device.enter()?).map(drop)
+}
+
+/// Caps the blocks of each later packed transfer on `device`, and returns the cap that it had.
+/// That is 64 at first. Fewer leave more of the GPU to other kernels, and too few are slow.
+///
+/// # Errors
+/// [`InvalidArgument`](ErrorKind::InvalidArgument) for zero.
+pub fn set_max_blocks(device: &Device, blocks: u32) -> Result<u32> {
+    if blocks == 0 {
+        let message = "the packing kernels need at least one block";
+        return Err(Error::new(ErrorKind::InvalidArgument, message));
+    }
+    Ok(Kernels::of(device)?.max_blocks.swap(blocks, Relaxed))
+}
