@@ -34,6 +34,7 @@ fn describe<T>(slice: &CudaSlice<T>, writable: bool) -> (Arc<CudaStream>, Loan) 
         len: slice.len(),
         bytes: slice.num_bytes(),
         writable,
+        seams: Default::default(),
     };
     (Arc::clone(slice.stream()), loan)
 }
