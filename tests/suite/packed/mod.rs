@@ -118,7 +118,9 @@ fn every_bit_pattern_comes_back(rig: &Rig) -> Outcome {
         (&among_ones, Format::F32),
     ] {
         let packed = round_trip(&both, bytemuck::cast_slice(values), format, [0, 0])?;
-        assert!(packed.pinned_bytes() < packed.unpacked_bytes());
+        // On their own they have too many exponents to shrink. As outliers they must be coded.
+        let shrank = packed.pinned_bytes() < packed.unpacked_bytes();
+        assert_eq!(shrank, values == &among_ones);
     }
     Ok(())
 }
