@@ -34,6 +34,7 @@ fn main() -> std::process::ExitCode {
         interop::cudarc::cases,
         #[cfg(feature = "interop")]
         interop::cudarc_per_thread::cases,
+        #[cfg(feature = "interop")]
         interop::cudarc_graphs::cases,
         interop::dlpack::export::cases,
         interop::dlpack::import::cases,

@@ -4,6 +4,7 @@
 pub mod bytes;
 #[cfg(feature = "interop")]
 pub mod cudarc;
+#[cfg(feature = "interop")]
 pub mod cudarc_graphs;
 #[cfg(feature = "interop")]
 pub mod cudarc_per_thread;
