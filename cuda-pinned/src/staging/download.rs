@@ -11,6 +11,7 @@ use std::{mem, ptr, slice};
 use super::blocks::StagingBlock;
 use super::chunk::{Cutter, Packing, Segment};
 use super::copy::CopyRange;
+use super::faults::Faults;
 use super::file::{self, Growing};
 use super::list::BoundPiece;
 use super::pipeline::{self, Chunk, IoFailure, Job, Pipeline, Schedule};
@@ -18,7 +19,6 @@ use super::rows::Rows;
 use super::single::packing_of_memory;
 use crate::error::Result;
 use crate::os::team::TaskGroupId;
-use crate::os::{self, HUGE_PAGE};
 use crate::runtime::Direction;
 use crate::transfer::{Event, Submission, Transfer};
 
@@ -49,7 +49,9 @@ enum State {
 struct Requested {
     chunk: Arc<Chunk>,
     state: State,
-    /// Those that fault its pages in, and then those that empty it.
+    /// Its end, as a place in the job.
+    end: usize,
+    /// Those that empty it.
     tasks: TaskGroupId,
 }
 
@@ -124,6 +126,11 @@ unsafe fn lead<'env>(
 ) -> Result<()> {
     // The chunks before this one have arrived, and are being emptied.
     let (mut arrived, mut lag) = (0, 0);
+    let pieces = hosts.sinks.iter().map(|piece| match piece.host {
+        Sink::Fresh(rows) => (piece.bytes, Some(rows.start as usize)),
+        _ => (piece.bytes, None),
+    });
+    let mut faults = Faults::new(pipeline.stager.device().runtime(), pieces);
     while pipeline.cutter.peek().is_some() || !chunks.is_empty() {
         let mut moved = false;
         if chunks.len() < MOST_CHUNKS
@@ -136,6 +143,8 @@ unsafe fn lead<'env>(
                 // They wake while the earliest chunk is on its way.
                 pipeline.team.wake();
             }
+            // SAFETY: the sinks are the caller's, and a chunk is emptied only after its faults.
+            unsafe { faults.post(pipeline.team, pipeline.cutter.cut) };
             moved = true;
         }
         // A thread that empties blocks alone first asks for the next, which then comes meanwhile.
@@ -143,8 +152,8 @@ unsafe fn lead<'env>(
         if let Some(next) = chunks.get_mut(arrived).filter(|_| !asks_again) {
             // What the leader writes cannot be taken back, so all before it is finished first.
             let is_in_turn = arrived == 0 || !hosts.leader_writes(&next.chunk);
-            // Its tasks so far are the faults, which must not land on what has been copied.
-            if is_in_turn && pipeline.team.is_done(next.tasks) && next.receive()? {
+            // A fault writes a zero, which must not land on what has been copied.
+            if is_in_turn && faults.are_done(pipeline.team, next.end) && next.receive()? {
                 let most = pipeline.stager.tuning.lagging_chunks;
                 lag = if arrived >= BEHIND || lag >= most {
                     lag + 1
@@ -205,7 +214,7 @@ unsafe fn request<'env>(
     chunk: Arc<Chunk>,
     block: Option<StagingBlock>,
 ) -> Result<Requested> {
-    let (first, mut tasks) = (chunk.segments[0], TaskGroupId::default());
+    let first = chunk.segments[0];
     let piece = &hosts.sinks[first.piece];
     let state = match (block, piece.host) {
         (Some(block), _) => {
@@ -220,39 +229,11 @@ unsafe fn request<'env>(
         }
         (None, _) => unreachable!("only memory is pinned"),
     };
-    if let Sink::Fresh(rows) = piece.host {
-        // SAFETY: the caller's promise, and a chunk is emptied only after its tasks so far.
-        tasks = unsafe { fault_in(pipeline, (rows.start as usize, piece.bytes), first) };
-    }
     Ok(Requested {
         chunk,
         state,
-        tasks,
-    })
-}
-
-/// Has the workers fault in the huge pages that begin in a fresh segment, while it is on its way.
-/// Each goes to one thread: several that met in a page would each clear one.
-///
-/// # Safety
-/// The segment is of this range, which is valid and otherwise unused. Nothing is copied into it or
-/// a later segment before the tasks are done.
-unsafe fn fault_in(
-    pipeline: &mut Pipeline<'_, '_>,
-    (start, bytes): (usize, usize),
-    segment: Segment,
-) -> TaskGroupId {
-    let first = match segment.offset {
-        0 => start / HUGE_PAGE,
-        offset => (start + offset).div_ceil(HUGE_PAGE),
-    };
-    let end = (start + segment.offset + segment.bytes).div_ceil(HUGE_PAGE);
-    let runtime = pipeline.stager.device().runtime();
-    pipeline.team.post(end - first, move |page| {
-        let from = ((first + page) * HUGE_PAGE).max(start);
-        let to = ((first + page + 1) * HUGE_PAGE).min(start + bytes);
-        // SAFETY: the page lies in this segment and later ones, and in no other such task.
-        unsafe { os::fault_in(runtime, from, to - from, Some(1)) };
+        end: pipeline.cutter.cut,
+        tasks: TaskGroupId::default(),
     })
 }
 

@@ -10,6 +10,7 @@ mod builder;
 mod chunk;
 mod copy;
 mod download;
+mod faults;
 mod file;
 mod jobs;
 mod list;

@@ -209,21 +209,26 @@ impl<'env> Team<'env> {
         TaskGroupId(self.retired + self.open.len())
     }
 
-    /// Whether that batch and all before it are done.
+    /// Whether that group is done. Earlier ones need not be.
     pub fn is_done(&mut self, id: TaskGroupId) -> bool {
-        while self.retired < id.0 && self.open[0].is_done() {
-            self.retired += 1;
-            if let Some(panic) = self.open.pop_front().and_then(|batch| batch.take_panic()) {
+        let is_done = |group: &TaskGroup<'_>| {
+            let is_done = group.is_done();
+            if is_done && let Some(panic) = group.take_panic() {
                 resume_unwind(panic);
             }
+            is_done
+        };
+        while self.retired < id.0 && is_done(&self.open[0]) {
+            self.retired += 1;
+            self.open.pop_front();
         }
-        self.retired >= id.0
+        self.retired >= id.0 || is_done(&self.open[id.0 - self.retired - 1])
     }
 
-    /// Runs tasks, and then waits, until that batch and all before it are done.
+    /// Runs tasks, and then waits, until that group and all before it are done.
     fn finish(&mut self, id: TaskGroupId) {
         let mut backoff = Backoff::new();
-        while !self.is_done(id) {
+        while !self.is_done(id) || self.retired < id.0 {
             if !(self.crew.as_ref()).is_some_and(|crew| crew.queue.run_one(|| true)) {
                 backoff.wait_in_place();
             }
