@@ -17,7 +17,44 @@ pub(crate) unsafe fn copy(from: usize, to: usize, bytes: usize) {
 mod arch {
     use std::arch::asm;
 
+    /// A copy of this size would not stay in a core's cache, and is faster going around it.
+    const STREAMED: usize = 2 << 20;
+
     pub(super) unsafe fn copy(mut from: usize, mut to: usize, mut bytes: usize) {
+        if bytes >= STREAMED {
+            let head = to.wrapping_neg() % 64;
+            // SAFETY: the head, and then each turn's 64 bytes, lie within the caller's ranges. The
+            // stores are aligned, and the fence orders them before whatever publishes the copy.
+            unsafe {
+                copy(from, to, head);
+                asm!(
+                    "2:",
+                    "prefetcht1 [{from} + 4096]",
+                    "movups {a}, [{from}]",
+                    "movups {b}, [{from} + 16]",
+                    "movups {c}, [{from} + 32]",
+                    "movups {d}, [{from} + 48]",
+                    "movntps [{to}], {a}",
+                    "movntps [{to} + 16], {b}",
+                    "movntps [{to} + 32], {c}",
+                    "movntps [{to} + 48], {d}",
+                    "add {from}, 64",
+                    "add {to}, 64",
+                    "sub {bytes}, 64",
+                    "cmp {bytes}, 64",
+                    "jae 2b",
+                    "sfence",
+                    from = inout(reg) from + head => from,
+                    to = inout(reg) to + head => to,
+                    bytes = inout(reg) bytes - head => bytes,
+                    a = out(xmm_reg) _,
+                    b = out(xmm_reg) _,
+                    c = out(xmm_reg) _,
+                    d = out(xmm_reg) _,
+                    options(nostack),
+                );
+            }
+        }
         // AMD's Zen 3 and 4 run `rep movsb` a byte at a time if the destination is just ahead of
         // the source within a page, as a large `Vec` is of a pinned buffer.
         if bytes >= 64 && (1..64).contains(&(to.wrapping_sub(from) % 4096)) {
@@ -129,6 +166,20 @@ mod arch {
 #[cfg(test)]
 mod tests {
     use super::copy;
+
+    #[test]
+    fn a_large_copy_is_exact_at_its_ends() {
+        let source = Vec::from_iter((0..(2 << 20) + 200u32).map(|i| (i % 251) as u8));
+        for (at, extra) in [(0, 0), (1, 63), (17, 64), (48, 129)] {
+            let (mut actual, bytes) = (vec![0xff; source.len() + 64], (2 << 20) + extra);
+            let to = actual.as_mut_ptr().expose_provenance() + at;
+            // SAFETY: both ranges lie in their vectors, which nothing else uses.
+            unsafe { copy(source.as_ptr().expose_provenance() + 3, to, bytes) };
+            let mut expected = vec![0xff; actual.len()];
+            expected[at..at + bytes].copy_from_slice(&source[3..3 + bytes]);
+            assert!(actual == expected, "{bytes} bytes to +{at}");
+        }
+    }
 
     #[test]
     fn every_length_and_distance_is_copied_exactly() {
