@@ -15,19 +15,32 @@ use crate::job::{HOST_STEP, Job, Reporter};
 #[derive(Debug, FromPyObject)]
 pub struct Piece(Py<Shard>, u64, usize, usize, usize, u64);
 
+impl Piece {
+    fn end(&self) -> u64 {
+        self.5 + (self.2 * self.3) as u64
+    }
+}
+
+/// PyTorch pads each tensor on a GPU to a multiple of this.
+const ALIGNMENT: u64 = 512;
+
 #[pyfunction]
 pub fn load_to_device(py: Python<'_>, job: Job, pieces: Vec<Piece>, direct_io: bool) -> Result {
     job.run(py, |job| {
         let mut uploads = job.stager.uploads(&job.stream);
-        for &Piece(ref shard, offset, width, height, pitch, address) in &pieces {
-            // SAFETY: the range is a tensor among the job's owners.
-            let (file, to) = (&shard.get().file, unsafe {
-                job.view(address, width * height)
-            }?);
-            match height {
-                1 => uploads.file(file, offset, to),
-                _ => uploads.file_2d(file, offset, Layout::new(width, height, pitch)?, to),
-            };
+        // A view takes two CUDA calls to check, so tensors that lie side by side share one.
+        for run in pieces.chunk_by(|one, next| next.5.wrapping_sub(one.end()) < ALIGNMENT) {
+            let (start, end) = (run[0].5, run[run.len() - 1].end());
+            // SAFETY: the range is tensors among the job's owners, and padding in their pages.
+            let all = unsafe { job.view(start, (end - start) as usize) }?;
+            for &Piece(ref shard, offset, width, height, pitch, address) in run {
+                let (file, at) = (&shard.get().file, (address - start) as usize);
+                let to = all.slice(at..at + width * height)?;
+                match height {
+                    1 => uploads.file(file, offset, to),
+                    _ => uploads.file_2d(file, offset, Layout::new(width, height, pitch)?, to),
+                };
+            }
         }
         uploads.direct_io(direct_io);
         uploads.on_progress(job.reporter.watcher()).run()?;
