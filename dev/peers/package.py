@@ -98,6 +98,12 @@ def load(results: Results, model: str) -> str:
     return f"{listed} GB/s; {verdict(found[OURS]['speed'] / max(peers), 1.1)}{partial}"
 
 
+def loader(r: dict[str, Any]) -> str:
+    best = max(r["pin_memory"], r["pin_memory, prefetch 4"])
+    listed = ", ".join(f"{way} {speed:.1f}" for way, speed in r.items())
+    return f"{listed} GB/s; of the best pin_memory {verdict(r[OURS] / best, 4)}"
+
+
 ROWS: dict[str, dict[str, Callable[[dict[str, Any]], str]]] = {
     "sizes": {
         "one tensor up": lambda r: one_tensor(r, "up"),
@@ -105,18 +111,22 @@ ROWS: dict[str, dict[str, Callable[[dict[str, Any]], str]]] = {
     },
     "up": {"to_cuda": to_cuda},
     "save": {"save_file": save},
+    "loader": {
+        "DataLoader, 64 samples stacked": lambda r: loader(r["samples"]),
+        "DataLoader, whole batches cloned": lambda r: loader(r["batches"]),
+    },
     "down": {
         "to_cpu, first": lambda r: to_cpu(r, "first"),
         "to_cpu, later": lambda r: to_cpu(r, "later"),
     },
 }
-ORDER = ["sizes", "up", "save", "load", "down"]
+ORDER = ["sizes", "up", "save", "load", "down", "loader"]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", default=",".join(ORDER), help="default: %(default)s")
-    parser.add_argument("--seconds", type=float, default=95, help="the limit for the whole run")
+    parser.add_argument("--seconds", type=float, default=120, help="the limit for the whole run")
     parser.add_argument("--folder", help="where the checkpoints are written")
     parser.add_argument("--output", type=Path, help="a file for the figures, as JSON")
     arguments = parser.parse_args()

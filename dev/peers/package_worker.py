@@ -1,5 +1,6 @@
 """One part of package.py's comparison. Speeds are in GB/s."""
 
+import contextlib
 import functools
 import importlib
 import json
@@ -19,6 +20,7 @@ Loader = Callable[[str], Tensors]
 OURS = "cuda_pinned"
 MODELS = {"llama": "first load", "many": "20,000 tensors"}
 SIZES = [size << 10 for size in (4, 64, 512, 1024, 4096, 16384, 65536)]
+BATCHES = 96
 
 # A worker imports these as it starts; package.py needs neither.
 torch: Any = None
@@ -140,6 +142,63 @@ def save(folder: Path) -> dict[str, Any]:
     return found
 
 
+class Images:
+    """Batches of 39 MB, by the sample or whole. No two neighbours, nor two epochs, are alike."""
+
+    def __init__(self, whole: bool) -> None:
+        self.whole, self.images = whole, torch.randn(64 + 61, 3, 224, 224)
+
+    def __getitem__(self, index: int) -> Any:
+        if self.whole:
+            return self.batch(self.images, index).clone()
+        return self.images[index // 64 % 61 + index % 64]
+
+    @staticmethod
+    def batch(images: Any, number: int) -> Any:
+        return images[number % 61 :][:64]
+
+
+def loader_speed(data: Images, way: str, **options: Any) -> float:
+    """The second epoch of 8 persistent workers, whose batches are kept and then compared."""
+    indexes: list[int] = []
+    kind = torch.utils.data.DataLoader if way == "torch" else cpt.DataLoader
+    options.update(batch_size=None if data.whole else 64, num_workers=8, persistent_workers=True)
+    batches, images = kind(data, sampler=indexes, **options), data.images.cuda()
+
+    def epoch() -> list[Any]:
+        if way == "no upload":
+            # PyTorch's iterator under ours gives the workers' messages. Each frees its block.
+            return [filled.is_whole for filled in iter(batches)._batches]
+        return [batch.cuda(non_blocking=True) for batch in batches]
+
+    for numbers in (range(1, 33), range(BATCHES)):
+        step = 1 if data.whole else 64
+        indexes[:] = range(numbers.start * step, numbers.stop * step)
+        # So that no way calls cudaMalloc while it is timed, or finds the right bytes in place.
+        with cpt._cuda.side_stream(0) if way == OURS else contextlib.nullcontext():
+            spare = [torch.zeros_like(images[:64]) for _ in numbers]
+        del spare
+        seconds, got = timed(epoch)
+        for number in numbers:
+            batch = got.pop(0)
+            if not (batch if way == "no upload" else batch.equal(data.batch(images, number))):
+                raise ValueError(f"batch {number} of {way} is wrong")
+    return float(BATCHES * images[:64].nbytes / 1e9 / seconds)
+
+
+def loader(_: Path) -> dict[str, Any]:
+    def row(data: Images) -> dict[str, float]:
+        theirs = functools.partial(loader_speed, data, "torch", pin_memory=True)
+        return {
+            OURS: loader_speed(data, OURS),
+            "workers alone": loader_speed(data, "no upload"),
+            "pin_memory": theirs(),
+            "pin_memory, prefetch 4": theirs(prefetch_factor=4),
+        }
+
+    return {"samples": row(Images(whole=False)), "batches": row(Images(whole=True))}
+
+
 def write(folder: Path) -> dict[str, Any]:
     """The files reach the disk here, so that no writing goes on beside the loads."""
     for name in MODELS:
@@ -221,11 +280,11 @@ def prepare(folder: Path, part: str, name: str = "", way: str = "") -> Callable[
     torch.zeros(1, device="cuda")
     if part != "load":
         parts = {"sizes": sizes, "up": up, "down": down, "save": save, "write": write}
-        return lambda: parts[part](folder)
-    loader = LOADERS[way]()
+        return lambda: {**parts, "loader": loader}[part](folder)
+    load_file = LOADERS[way]()
 
     def load() -> dict[str, Any]:
-        seconds, tensors = timed(lambda: loader(str(folder / f"{name}.safetensors")))
+        seconds, tensors = timed(lambda: load_file(str(folder / f"{name}.safetensors")))
         check(tensors, model(name))
         return {"speed": gigabytes(tensors) / seconds}
 

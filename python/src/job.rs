@@ -77,6 +77,10 @@ pub struct Running<'a> {
 }
 
 impl Job {
+    pub fn ordinal(&self) -> usize {
+        self.0
+    }
+
     /// Calls `work` without the GIL. If that succeeds, it must have waited for its copies.
     ///
     /// A job that stops early does not wait. The library then holds the owners until the stream

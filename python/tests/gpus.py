@@ -59,6 +59,13 @@ class RealGpu:
             torch.cuda._sleep(int(seconds * 2e9))  # type: ignore[no-untyped-call]
             yield
 
+    @contextlib.contextmanager
+    def held_uploads(self, seconds: float) -> Iterator[None]:
+        """Holds the stream on which a data loader uploads."""
+        with torch.cuda.stream(_cuda._side(torch.cuda.current_device())):
+            torch.cuda._sleep(int(seconds * 2e9))  # type: ignore[no-untyped-call]
+        yield
+
     def copy_later(self, to: Tensor, source: Tensor) -> None:
         to.copy_(source, non_blocking=True)
 
@@ -83,6 +90,7 @@ class SimulatedGpu:
             "resolve": lambda device: HOST if str(device) == "cpu" else 0,
             "gpu_of": lambda tensor: 0 if self.holds(tensor) else HOST,
             "stream": lambda gpu: self._stream.handle() if self._stream else 0,
+            "side_stream": lambda gpu: contextlib.nullcontext([]),
             "empty": self._empty,
             "empty_like": self._empty_like,
         }
@@ -125,6 +133,8 @@ class SimulatedGpu:
             stream.hold()
             threading.Timer(seconds, stream.release).start()
             yield
+
+    held_uploads = held_stream
 
     def copy_later(self, to: Tensor, source: Tensor) -> None:
         assert self._stream is not None

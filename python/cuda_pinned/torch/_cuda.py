@@ -1,6 +1,8 @@
 """All that the package asks of PyTorch's CUDA side. Without a GPU, its tests replace these."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 import torch
@@ -48,6 +50,26 @@ def gpu_of(tensor: torch.Tensor) -> int:
 def stream(gpu: int) -> int:
     """The handle of the current stream. The public call builds an object, which takes 4 us."""
     return torch._C._cuda_getCurrentRawStream(gpu)
+
+
+@functools.cache
+def _side(gpu: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(gpu)  # type: ignore[no-untyped-call]
+
+
+@contextlib.contextmanager
+def side_stream(gpu: int) -> Iterator[list[torch.Tensor]]:
+    """Makes a stream current that does not wait for the caller's, which then waits for it.
+
+    Tensors that are made meanwhile go in the list, so that the allocator learns of both streams.
+    """
+    current, side = torch.cuda.current_stream(gpu), _side(gpu)
+    made: list[torch.Tensor] = []
+    with torch.cuda.stream(side):
+        yield made
+    current.wait_stream(side)
+    for tensor in made:
+        tensor.record_stream(current)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, gpu: int) -> torch.Tensor:

@@ -1,5 +1,8 @@
 """Which tensors are plain bytes at an address."""
 
+import math
+from typing import NamedTuple
+
 import torch
 
 from cuda_pinned._arrays import Array, repeats_elements
@@ -63,6 +66,31 @@ def mark_written(tensor: torch.Tensor) -> None:
     """Lets autograd notice that a tensor which it saved has changed."""
     if not tensor.is_inference():
         torch.autograd.graph.increment_version(tensor)
+
+
+class Layout(NamedTuple):
+    """How the elements of a tensor without gaps lie in its bytes."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "Layout":
+        return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    @staticmethod
+    def like(tensor: torch.Tensor) -> "Layout":
+        """That of the copy which `tensor.to` would make."""
+        dense = tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")
+        return Layout.of(dense)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def empty(self, gpu: int) -> torch.Tensor:
+        return _cuda.empty(self.shape, self.dtype, gpu).as_strided_(self.shape, self.strides)
 
 
 class TensorArray(Array):
