@@ -143,7 +143,7 @@ def save(folder: Path) -> dict[str, Any]:
 
 
 class Images:
-    """Batches of 39 MB, by the sample or whole. No two neighbours, nor two epochs, are alike."""
+    """Batches of 39 MB, by the sample or whole. Any 61 in a row differ from each other."""
 
     def __init__(self, whole: bool) -> None:
         self.whole, self.images = whole, torch.randn(64 + 61, 3, 224, 224)
