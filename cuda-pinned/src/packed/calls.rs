@@ -92,9 +92,19 @@ impl Stream {
     ) -> Result<Transfer<Packed>> {
         let bytes = blocks.bytes;
         let cursor = (bytes > 0).then(|| Cursor::take(self.device()));
+        let cursor = cursor.transpose()?;
+        let buffer = pool.alloc_dirty::<u8>(Packed::room_for(bytes))?;
+        let find_slab = || {
+            pool.device()
+                .backend()
+                .registry
+                .find(buffer.as_ptr().addr())
+        };
+        let slab = (bytes > 0).then(find_slab).flatten();
         let packed = Packed {
-            cursor: cursor.transpose()?,
-            buffer: pool.alloc_dirty(Packed::room_for(bytes))?,
+            cursor,
+            slab_bytes: slab.map_or(0, |slab| slab.bytes),
+            buffer,
             bytes,
             format,
         };

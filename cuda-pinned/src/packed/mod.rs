@@ -48,6 +48,8 @@ pub enum Format {
 pub struct Packed {
     /// The count of lines, an entry for each tile, and from `table_bytes` on the lines.
     buffer: PinnedBuf<u8>,
+    /// The size of the pool's slab that it lies in, all of which a leak keeps pinned.
+    slab_bytes: usize,
     bytes: usize,
     format: Format,
     /// Only while its download is in flight.
@@ -102,6 +104,7 @@ impl Default for Packed {
     fn default() -> Self {
         Self {
             buffer: PinnedBuf::default(),
+            slab_bytes: 0,
             bytes: 0,
             format: Format::Bf16,
             cursor: None,
@@ -121,7 +124,7 @@ impl fmt::Debug for Packed {
 
 impl Cargo for Packed {
     fn cargo_bytes(&self, _: Token) -> usize {
-        self.pinned_bytes()
+        self.slab_bytes
     }
 
     fn park(&mut self, parking: &mut Parking) {
@@ -142,7 +145,7 @@ impl Cargo for Packed {
 
 impl Cargo for Arc<Packed> {
     fn cargo_bytes(&self, _: Token) -> usize {
-        self.pinned_bytes()
+        self.slab_bytes
     }
 
     fn park(&mut self, parking: &mut Parking) {
