@@ -14,8 +14,8 @@ import json
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from huggingface_hub import hf_hub_download  # type: ignore[import-not-found]
+from tokenizers import Tokenizer  # type: ignore[import-not-found]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK = 16384  # values
@@ -63,7 +63,7 @@ def kv_cache(tensors: dict[str, np.ndarray], tokens: list[int]) -> np.ndarray:
 
     def norm(x: np.ndarray, name: str) -> np.ndarray:
         scale = np.sqrt((x * x).mean(-1, keepdims=True) + config["rms_norm_eps"])
-        return x / scale * widen(tensors[f"{name}.weight"])
+        return x / scale * widen(tensors[f"{name}.weight"])  # type: ignore[no-any-return]
 
     def linear(x: np.ndarray, name: str) -> np.ndarray:
         return widen(narrow(x @ widen(tensors[f"{name}.weight"]).T))
