@@ -64,7 +64,8 @@ impl Gpu {
         if let Some(stager) = self.stager.get() {
             return Ok(stager);
         }
-        let stager = Stager::new(&self.device)?;
+        // Jobs here have a progress function, so each may hold only a quarter of the ring.
+        let stager = (Stager::builder(&self.device).pinned_bytes(96 << 20)).build()?;
         Ok(self.stager.get_or_init(|| stager))
     }
 
