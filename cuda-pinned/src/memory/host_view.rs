@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use bytemuck::Pod;
 
 use super::device_view::{len_after_cast, require_aligned};
-use super::{Exclusive, PinnedBuf, Registered, StableMemory, layout_of, within};
+use super::{Exclusive, PinnedBuf, PoolId, Registered, StableMemory, layout_of, within};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::os::racy;
@@ -26,6 +26,8 @@ pub(crate) struct HostMemory {
     /// Set for another library's owner, which is dropped in this device's context.
     foreign: Option<Device>,
     pub(super) shared: Option<super::shared_pin::SharedPlace>,
+    /// Tells an owner that is a [`PinnedBuf`] that it is parked, and gives its pool.
+    park_owner: fn(&mut dyn Any) -> Option<PoolId>,
 }
 
 impl HostMemory {
@@ -94,6 +96,7 @@ impl<T: Pod> HostView<T> {
             owner: Mutex::new(Some(owner)),
             foreign,
             shared: None,
+            park_owner: |_| None,
         };
         Self {
             memory: Arc::new(memory),
@@ -185,6 +188,14 @@ impl<T: Pod> HostView<T> {
         };
         let error = Error::new(ErrorKind::InvalidArgument, message);
         Err(Failed::returning(error, self))
+    }
+
+    /// Hears that its transfer was dropped. If this is the last handle to a pool's buffer, it parks
+    /// that and gives the pool.
+    pub(crate) fn park_buffer(&mut self) -> Option<PoolId> {
+        let memory = Arc::get_mut(&mut self.memory)?;
+        let park = memory.park_owner;
+        park(memory.owner().as_deref_mut()?)
     }
 
     /// The number of elements.
@@ -306,7 +317,14 @@ impl<T: Pod + Send> From<PinnedBuf<T>> for HostView<T> {
     fn from(mut buffer: PinnedBuf<T>) -> Self {
         let (address, len) = (buffer.as_mut_ptr().expose_provenance(), buffer.len());
         // SAFETY: the elements are the buffer's alone and stay put, and it is now out of reach.
-        unsafe { Self::from_owner(address, len, buffer) }
+        let mut view = unsafe { Self::from_owner(address, len, buffer) };
+        let memory = Arc::get_mut(&mut view.memory).expect("the view is new");
+        memory.park_owner = |owner| {
+            let buffer = owner.downcast_mut::<PinnedBuf<T>>()?;
+            buffer.parked();
+            buffer.pool()
+        };
+        view
     }
 }
 

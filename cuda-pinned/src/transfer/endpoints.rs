@@ -243,7 +243,7 @@ impl<T: Pod> Cargo for HostView<T> {
     }
 
     fn park(&mut self, parking: &mut Parking) {
-        parking.add_block_of(self.parked());
+        parking.add_block_of(self.parked().or_else(|| self.park_buffer()));
     }
 }
 

@@ -6,8 +6,8 @@ use cuda_pinned::dlpack::Export;
 use cuda_pinned::gather::Piece;
 use cuda_pinned::image::Layout;
 use cuda_pinned::{
-    DeviceBuf, Error, ErrorKind, HostView, PinnedBuf, RegisterFlags, Registered, Stream, alloc,
-    register, register_with,
+    DeviceBuf, Error, ErrorKind, HostView, PinnedBuf, Pool, RegisterFlags, Registered, Stream,
+    alloc, register, register_with,
 };
 use cuda_pinned_rig::{Rig, data};
 
@@ -25,6 +25,7 @@ cases![
     both(many_transfers_use_one_view_at_once),
     both(pieces_that_meet_through_two_views_are_refused),
     both(a_dropped_transfer_keeps_the_owner),
+    both(a_pool_takes_its_block_back_from_a_dropped_transfer),
     both(foreign_memory_must_be_pinned_and_aligned),
     both(a_foreign_owner_is_dropped_in_its_context),
     both(a_read_only_registration_takes_no_download),
@@ -293,4 +294,24 @@ fn racing_copies_only_mix_bytes(rig: &Rig) -> Outcome {
         }
         Ok(stream.synchronize()?)
     })
+}
+
+fn a_pool_takes_its_block_back_from_a_dropped_transfer(rig: &Rig) -> Outcome {
+    const ALL: usize = 2 << 20;
+    let (stream, _host, dev) = setup(rig)?;
+    let pool = Pool::builder(rig.device()).limit(ALL).build()?;
+    let everything = || pool.request::<u32>(ALL / 4).now();
+    for other_handles in [0, 1] {
+        let part = everything()?.zeroed().into_chunks(ALL / 8).remove(1);
+        let view = HostView::from(part).slice(..LEN)?;
+        let (others, hold) = (vec![view.clone(); other_handles], rig.hold(&stream)?);
+        drop(stream.upload(view, &dev)?);
+        assert_eq!(pool.stats().parked_bytes, ALL * (1 - other_handles));
+        assert!(everything().is_err());
+        hold.release();
+        stream.synchronize()?;
+        assert_eq!(everything().is_ok(), others.is_empty());
+    }
+    rig.device().reclaim();
+    Ok(())
 }
