@@ -1,7 +1,7 @@
 //! Copies with no handle, on ordinary streams and in graphs.
 
 use std::error::Error;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{iter, thread};
 
 use cuda_pinned::gather::{self, Method, Piece, Plan};
@@ -12,8 +12,8 @@ use cuda_pinned::{
 use cuda_pinned_rig::{Graph, Rig, Template, data};
 
 use crate::fixture::{
-    BYTES, Flag, LEN, MOMENT, Owner, eventually, foreign_view, kind, read, refused, setup, sim,
-    unwind, unwinds, values,
+    BYTES, Flag, LEN, MOMENT, Owner, elsewhere, eventually, foreign_view, kind, read, refused,
+    setup, sim, unwind, unwinds, values,
 };
 use crate::harness::Outcome;
 
@@ -37,7 +37,15 @@ cases![
     both(the_kernel_can_first_load_inside_a_capture).own_process(),
     both(a_graph_waits_for_stream_ordered_memory_to_exist).own_process(),
     both(stream_ordered_memory_is_freed_during_a_later_capture),
+    both(a_warm_up_s_memory_is_reclaimed_before_the_capture).own_process(),
+    both(both_sides_outlive_the_thread_whose_stream_has_them),
+    both(the_per_thread_stream_records_its_own_thread_alone).own_process(),
+    both(a_graph_waits_for_another_thread_s_allocation).own_process(),
+    both(a_part_comes_back_from_a_graph).own_process(),
+    sim(a_second_device_records_only_its_own_memory).machine(|| Sim::builder().devices(2)),
     sim(no_node_is_added_unless_its_memory_is_retained),
+    #[cfg(target_os = "linux")]
+    sim(a_forked_child_is_refused_and_leaves_the_graph_whole).own_process(),
     sim(a_replay_over_freed_memory_is_reported).leaks(),
     gpu(a_clone_keeps_the_memory),
     gpu(a_child_graph_keeps_the_memory),
@@ -393,6 +401,132 @@ fn stream_ordered_memory_is_freed_during_a_later_capture(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+fn a_warm_up_s_memory_is_reclaimed_before_the_capture(rig: &Rig) -> Outcome {
+    let ((stream, output), sides) = (start(rig)?, Sides::default());
+    let work = sides.round_trip(rig, &stream, &output)?;
+    stream.enqueue_upload(&output, &DeviceBuf::zeroed_on(&stream, LEN)?)?;
+    stream.synchronize()?;
+    rig.device().reclaim();
+    let graph = rig.capture(&stream, || {
+        thread::sleep(MOMENT);
+        work()
+    })?;
+    assert_eq!(rig.device().leaked_bytes(), 0);
+    expect_replay(&graph, &stream, &output)?;
+    drop(graph);
+    sides.expect_released(rig);
+    Ok(())
+}
+
+fn both_sides_outlive_the_thread_whose_stream_has_them(rig: &Rig) -> Outcome {
+    let ((gate, output), sides) = (start(rig)?, Sides::default());
+    let stream = Stream::per_thread(rig.device());
+    let work = sides.round_trip(rig, &stream, &output)?;
+    let (hold, opened) = (rig.hold(&gate)?, gate.record()?);
+    thread::scope(|threads| {
+        threads.spawn(|| {
+            stream.wait_for(&opened).unwrap();
+            work().unwrap();
+        });
+    });
+    // This thread's later work says nothing of the other's.
+    stream.record()?.wait()?;
+    sides.expect_alive(rig);
+    hold.release();
+    sides.expect_released(rig);
+    assert!(!hold.timed_out());
+    Ok(data::compare(&output.to_vec(), &values())?)
+}
+
+/// The kernel first loads inside this capture, which unlike the others is of a blocking stream.
+fn the_per_thread_stream_records_its_own_thread_alone(rig: &Rig) -> Outcome {
+    let ((_, host, dev), sides) = (setup(rig)?, Sides::default());
+    let (stream, theirs) = (Stream::per_thread(rig.device()), HostView::from(host));
+    let output = HostView::from(alloc(rig.device(), LEN)?);
+    let work = sides.round_trip(rig, &stream, &output)?;
+    let graph = rig.capture(&stream, || {
+        work()?;
+        Ok(elsewhere(|| {
+            stream.enqueue_download(&dev, &theirs)?;
+            stream.synchronize()
+        })?)
+    })?;
+    assert_eq!(theirs.to_vec(), [0; LEN], "the other thread was recorded");
+    assert_eq!(output.to_vec(), [0; LEN], "recording ran the work");
+    theirs.write(&values())?;
+    sides.expect_alive(rig);
+    expect_replay(&graph, &stream, &output)?;
+    data::compare(&theirs.to_vec(), &values())?;
+    drop(graph);
+    sides.expect_released(rig);
+    Ok(())
+}
+
+fn a_graph_waits_for_another_thread_s_allocation(rig: &Rig) -> Outcome {
+    let ((gate, output), gpu) = (start(rig)?, rig.device());
+    let (stream, gone) = (Stream::per_thread(gpu), Flag::default());
+    let owner = register(gpu, Owner::new(gone.on_drop()));
+    let input = HostView::from(owner.map_err(cuda_pinned::Error::from)?);
+    let (_hold, opened) = (rig.hold_at_most(&gate, MOMENT)?, gate.record()?);
+    let dev = elsewhere(|| {
+        stream.wait_for(&opened)?;
+        DeviceBuf::zeroed_on(&stream, LEN)
+    })?;
+    let graph = rig.capture(&stream, || {
+        stream.enqueue_upload(&input, &dev)?;
+        Ok(stream.enqueue_download(&dev, &output)?)
+    })?;
+    assert!(opened.is_done());
+    drop((input, dev));
+    expect_replay(&graph, &stream, &output)?;
+    drop(graph);
+    eventually(|| gone.is_raised());
+    gpu.reclaim();
+    assert_eq!(gpu.leaked_bytes(), 0);
+    Ok(())
+}
+
+fn a_part_comes_back_from_a_graph(rig: &Rig) -> Outcome {
+    let (stream, host, dev) = setup(rig)?;
+    let pool = Pool::builder(rig.device()).limit(2 << 20).build()?;
+    let mut parts = pool.alloc_from_slice(&[9; 3 * LEN])?.into_chunks(LEN);
+    let view = HostView::from(parts.remove(1));
+    let graph = rig.capture(&stream, || Ok(stream.enqueue_download(&dev, &view)?))?;
+    stream.upload(host, &dev)?.wait()?;
+    expect_replay(&graph, &stream, &view)?;
+    let view = refused(
+        view.into_owner::<PinnedBuf<u32>>(),
+        ErrorKind::InvalidArgument,
+    );
+    assert!(parts.iter().all(|part| part[..] == [9; LEN]));
+    drop((graph, parts));
+    let (mut back, began) = (view.into_owner::<PinnedBuf<u32>>(), Instant::now());
+    while back.is_err() && began.elapsed() < Duration::from_secs(30) {
+        thread::sleep(Duration::from_millis(1));
+        back = refused(back, ErrorKind::InvalidArgument).into_owner();
+    }
+    assert_ne!(pool.stats().used_bytes, 0);
+    data::compare(&back?, &values())?;
+    assert_eq!(pool.stats().used_bytes, 0);
+    Ok(())
+}
+
+fn a_second_device_records_only_its_own_memory(rig: &Rig) -> Outcome {
+    let ((_, host, first), second) = (setup(rig)?, sim(rig).device(1)?);
+    let (stream, dev) = (Stream::new(&second)?, DeviceBuf::zeroed(&second, LEN)?);
+    let input = HostView::from(host);
+    let graph = sim(rig).capture(&stream, || {
+        assert_eq!(
+            kind(stream.enqueue_upload(&input, &first)),
+            ErrorKind::WrongDevice
+        );
+        stream.enqueue_upload_pieces([&input], [&dev], [Piece::new(LEN)])
+    })?;
+    drop(input);
+    graph.launch(&stream)?;
+    Ok(data::compare(&read(&stream, &dev)?, &values())?)
+}
+
 fn no_node_is_added_unless_its_memory_is_retained(rig: &Rig) -> Outcome {
     let (stream, host, dev) = setup(rig)?;
     let view = HostView::from(host);
@@ -405,6 +539,30 @@ fn no_node_is_added_unless_its_memory_is_retained(rig: &Rig) -> Outcome {
         graph.launch(&stream)?;
         assert_eq!(read(&stream, &dev)?, [0; LEN]);
     }
+    Ok(())
+}
+
+#[cfg(target_os = "linux")]
+fn a_forked_child_is_refused_and_leaves_the_graph_whole(rig: &Rig) -> Outcome {
+    let ((stream, output), sides) = (start(rig)?, Sides::default());
+    let dev = DeviceBuf::zeroed(rig.device(), LEN)?;
+    let mut graph = Some(rig.capture(&stream, sides.round_trip(rig, &stream, &output)?)?);
+    crate::device::process::fork(|| {
+        for stream in [&stream, &Stream::per_thread(rig.device())] {
+            let pieces = stream.enqueue_download_pieces([&dev], [&output], [Piece::new(LEN)]);
+            assert_eq!(kind(pieces), ErrorKind::Forked);
+            assert_eq!(
+                kind(stream.enqueue_upload(&output, &dev)),
+                ErrorKind::Forked
+            );
+        }
+        output.write(&[5; LEN]).unwrap();
+        graph = None;
+        assert!(!sides.0.iter().any(Flag::is_raised));
+    });
+    assert_eq!(output.to_vec(), read(&stream, &dev)?);
+    expect_replay(&graph.take().ok_or("the graph is gone")?, &stream, &output)?;
+    sides.expect_released(rig);
     Ok(())
 }
 
