@@ -45,6 +45,8 @@ impl<'a> Worker<'a> {
         200 gather,
         200 enqueue_views,
         10 replay_a_graph,
+        200 use_shared_blocks,
+        20 pack_and_unpack,
         200 copy_a_rectangle,
         100 go_through_dlpack,
         1 stage_a_file,

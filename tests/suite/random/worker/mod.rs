@@ -2,6 +2,7 @@
 
 mod actions;
 mod graphs;
+mod offload;
 
 use std::error::Error;
 use std::mem;
@@ -10,7 +11,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cuda_pinned::{
-    DeviceBuf, DeviceView, HostSource, PinnedBuf, Pool, Ring, Stager, Stream, Transfer, gather,
+    DeviceBuf, DeviceView, HostSource, PinnedBuf, Pool, Ring, SharedPool, Stager, Stream, Transfer,
+    gather, packed,
 };
 use cuda_pinned_rig::{Rig, data};
 use fastrand::Rng;
@@ -31,6 +33,7 @@ type Later = Box<dyn FnOnce(&mut Rng) -> Outcome + Send>;
 pub struct Shared {
     rig: Rig,
     pool: Pool,
+    shared_pool: Option<SharedPool>,
     stager: Stager,
     ring: Ring<u8>,
     /// Random bytes, of which each operation takes a different part.
@@ -42,6 +45,7 @@ impl Shared {
     pub fn new(rig: &Rig, threads: usize) -> Result<Self, Box<dyn Error>> {
         let gpu = rig.device();
         gather::load_kernel(gpu)?;
+        packed::load_kernels(gpu)?;
         let pool = Pool::builder(gpu).limit((threads + 1) * 2 * BACKLOG * DEVICE_BYTES);
         let noise = PinnedBuf::from_slice(gpu, &data::random(2 * DEVICE_BYTES, 0))?;
         let stager = Stager::builder(gpu).pinned_bytes(16 << 20).threads(3);
@@ -53,6 +57,7 @@ impl Shared {
         Ok(Self {
             rig: rig.clone(),
             pool: pool.slab_size(2 << 20).build()?,
+            shared_pool: offload::shared_pool(gpu, threads)?,
             stager,
             ring: Ring::new(gpu, threads.div_ceil(2), PAGE)?,
             noise: Arc::new(noise),
@@ -67,7 +72,8 @@ impl Shared {
         eventually(|| {
             self.rig.device().reclaim();
             self.pool.trim().unwrap();
-            self.pool.stats().pinned_bytes == 0
+            let mut shared = self.shared_pool.iter();
+            self.pool.stats().pinned_bytes == 0 && shared.all(|pool| pool.stats().used_bytes == 0)
         });
         Ok(data::check(&self.noise, 0)?)
     }
