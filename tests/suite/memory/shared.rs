@@ -26,6 +26,7 @@ cases![
     sim(limits_are_errors_and_not_signals).own_process(),
     sim(nobody_can_resize_or_seal_it),
     sim(other_descriptors_are_refused_and_come_back),
+    sim(a_vast_empty_file_is_an_error_and_takes_no_pages),
     sim(it_passes_over_a_socket_between_other_bytes).own_process(),
     sim(a_socket_that_brings_none_is_an_error).own_process(),
     both(a_forked_child_makes_opens_and_writes_it).own_process(),
@@ -273,6 +274,23 @@ fn other_descriptors_are_refused_and_come_back(_: &Rig) -> Outcome {
             refused(result, ErrorKind::InvalidArgument).as_raw_fd(),
             number
         );
+    }
+    Ok(())
+}
+
+/// A file's length costs its maker nothing.
+fn a_vast_empty_file_is_an_error_and_takes_no_pages(rig: &Rig) -> Outcome {
+    let sealed = libc::F_SEAL_SHRINK | libc::F_SEAL_SEAL;
+    let vast = |bytes| memfd(libc::MFD_ALLOW_SEALING, bytes, sealed);
+    let unmapped = SharedMemory::open(vast(isize::MAX as usize)?);
+    refused(unmapped, ErrorKind::OutOfMemory);
+    // Some systems, and the sanitizers, have too few addresses even for this.
+    match SharedMemory::open(vast(1 << 44)?) {
+        Ok(memory) => {
+            assert_eq!(kind(memory.pin(rig.device())), ErrorKind::OutOfMemory);
+            assert_eq!(present_bytes(&memory)?, 0);
+        }
+        failed => drop(refused(failed, ErrorKind::OutOfMemory)),
     }
     Ok(())
 }

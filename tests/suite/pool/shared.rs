@@ -16,6 +16,7 @@ cases![
     sim(a_full_pool_refuses_waits_and_counts),
     sim(a_block_returns_with_its_last_handle),
     both(a_block_in_flight_is_not_handed_out),
+    both(a_block_in_a_graph_is_not_handed_out).own_process(),
     sim(what_a_peer_writes_does_not_reach_the_allocator),
     both(a_block_outlives_its_pool_and_is_never_a_buffer),
 ];
@@ -130,6 +131,22 @@ fn a_block_in_flight_is_not_handed_out(rig: &Rig) -> Outcome {
     pool.alloc(BYTES)?.write(&vec![0; BYTES])?;
     assert_eq!(pool.stats().parked_bytes, 0);
     Ok(data::check(&read(&stream, &dev)?, 1)?)
+}
+
+fn a_block_in_a_graph_is_not_handed_out(rig: &Rig) -> Outcome {
+    let ((memory, pool), stream) = (setup(rig)?, Stream::new(rig.device())?);
+    let (block, dev) = (pool.alloc(BYTES)?, DeviceBuf::zeroed(rig.device(), BYTES)?);
+    let graph = rig.capture(&stream, || Ok(stream.enqueue_upload(&block, &dev)?))?;
+    drop(block);
+    for seed in [1, 2] {
+        memory.write(0, &data::random::<u8>(BYTES, seed))?;
+        graph.launch(&stream)?;
+        data::check(&read(&stream, &dev)?, seed)?;
+        assert_eq!(kind(pool.alloc(1)), ErrorKind::PoolFull);
+    }
+    drop(graph);
+    assert_eq!(pool.alloc_timeout(BYTES, LONG)?.len(), BYTES);
+    Ok(())
 }
 
 fn what_a_peer_writes_does_not_reach_the_allocator(rig: &Rig) -> Outcome {
