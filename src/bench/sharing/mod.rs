@@ -25,7 +25,7 @@ pub const BENCHMARK: Benchmark = Benchmark {
             "getting,copies,stalls,loader",
         ),
         Setting::new("memory", "1G", "3M").costs(3),
-        Setting::new("part", "auto", "1M").costs(0),
+        Setting::new("part", "auto", "1M").costs(1),
         Setting::new("copied", "64M", "1M"),
         Setting::new("large", "32G", "4M").costs(1),
         Setting::new("workers", "8", "2"),
