@@ -60,7 +60,7 @@ fn main() -> Result<(), Box<dyn Error>> {
                 && described["inner"]["variant"].is_object()
             {
                 // Apart, so that giving a variant its number loses no line of an older listing.
-                println!("    {variant}\n        {variant} = {number}");
+                println!("    {variant}\n    {variant} = {number}");
             } else {
                 println!("    {line}");
             }
