@@ -13,7 +13,7 @@ fi
 # rustdoc's JSON changes between versions, and the public-api crate reads this one's.
 PATH=$(dev/scripts/fetch-rust.sh 1.95.0):$PATH
 target=${CARGO_TARGET_DIR:-target}
-cargo build --locked --manifest-path dev/api/lister/Cargo.toml --target-dir "$target"
+cargo build --locked --examples --manifest-path dev/api/lister/Cargo.toml --target-dir "$target"
 
 # list CRATE CARGO_ARGUMENTS...
 list() {
@@ -21,7 +21,7 @@ list() {
     RUSTDOC=$PWD/dev/scripts/unstable-rustdoc.sh DOCS_RS=1 cargo rustdoc --locked --lib \
         --package "$@" -- -Z unstable-options --output-format json
     echo "# The public API of $1. Written by scripts/public-api.sh."
-    "$target/debug/list-public-api" "$target/doc/$name.json"
+    "$target/debug/examples/list-public-api" "$target/doc/$name.json"
 }
 
 # keep FILE TEXT
