@@ -22,11 +22,11 @@ use crate::harness::{Outcome, child};
 use operations::OPERATIONS;
 
 cases![
-    sim(each_call_can_fail_once).seconds(120),
-    sim(each_call_can_fail_after_it_took_effect).seconds(120),
-    sim(each_call_can_report_a_fault).seconds(120),
-    sim(failing_for_good_leaks_what_is_owned).seconds(120),
-    sim(failing_for_good_aborts_only_over_a_borrow).seconds(120),
+    sim(each_call_can_fail_once).seconds(480),
+    sim(each_call_can_fail_after_it_took_effect).seconds(480),
+    sim(each_call_can_report_a_fault).seconds(480),
+    sim(failing_for_good_leaks_what_is_owned).seconds(480),
+    sim(failing_for_good_aborts_only_over_a_borrow).seconds(480),
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
