@@ -5,6 +5,7 @@ pub mod textures;
 
 use std::sync::Arc;
 
+use bytemuck::Pod;
 use cuda_pinned::image::{Image, Layout, Limits};
 use cuda_pinned::{DeviceBuf, DeviceView, ErrorKind, PinnedBuf, RegisterFlags, Stream};
 use cuda_pinned_rig::{Rig, data};
@@ -22,6 +23,13 @@ cases![
     sim(an_empty_rectangle_makes_no_call),
     sim(a_dropped_copy_keeps_both_sides_until_it_has_run),
 ];
+
+/// Fills each row from a seed of its own, counting up from `first_seed`.
+fn fill_rows<'a, P: Pod>(rows: impl Iterator<Item = &'a mut [P]>, first_seed: u64) {
+    for (seed, row) in (first_seed..).zip(rows) {
+        data::fill(row, seed);
+    }
+}
 
 fn a_layout_that_overflows_or_overlaps_itself_is_refused(rig: &Rig) -> Outcome {
     let kind = |layout: cuda_pinned::Result<Layout<u32>>| layout.unwrap_err().kind();
@@ -165,12 +173,8 @@ fn both_planes_of_nv12_travel_through_foreign_memory(rig: &Rig) -> Outcome {
 
     let mut frame = Image::alloc(gpu, host)?;
     let (y, uv) = frame.planes_mut();
-    (0..)
-        .zip(y.rows_mut())
-        .for_each(|(seed, row)| data::fill(row, seed));
-    (100..)
-        .zip(uv.rows_mut())
-        .for_each(|(seed, row)| data::fill(row, seed));
+    fill_rows(y.rows_mut(), 0);
+    fill_rows(uv.rows_mut(), 100);
     let shared = Arc::new(frame.into_parts().0);
     let upload = stream.upload_2d(Image::new(shared, host)?, host, &dev, device)?;
     let back = stream

@@ -13,6 +13,7 @@ use cuda_pinned_rig::texels::{self, Pixel};
 use cuda_pinned_rig::textures::{Samplers, Source};
 use cuda_pinned_rig::{Rig, data};
 
+use super::fill_rows;
 use crate::harness::Outcome;
 
 cases![
@@ -312,12 +313,8 @@ fn both_planes_of_nv12_are_textures(rig: &Rig) -> Outcome {
         .read(ReadMode::NormalizedFloat);
     let mut frame = Texture::new(gpu, Image::alloc(gpu, (luma, chroma))?, sampling)?;
     let (y, uv) = frame.planes_mut();
-    (0..)
-        .zip(y.rows_mut())
-        .for_each(|(seed, row)| data::fill(row, seed));
-    (100..)
-        .zip(uv.rows_mut())
-        .for_each(|(seed, row)| data::fill(row, seed));
+    fill_rows(y.rows_mut(), 0);
+    fill_rows(uv.rows_mut(), 100);
     probe.stream.clone().scope(|s| {
         s.lend(&frame, |(y, uv)| {
             probe.compare(
