@@ -1,7 +1,7 @@
 //! Lossless packing, for data that leaves the GPU and comes back unchanged.
 //!
 //! A kernel packs bf16 or f32 values on their way into pinned memory, and another unpacks them on
-//! their way back. Fewer bytes cross the link, and fewer stay pinned.
+//! their way back. Fewer bytes cross PCIe, and fewer stay pinned.
 //!
 //! ```
 //! use cuda_pinned::packed::{Format, Packed};

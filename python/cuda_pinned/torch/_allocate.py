@@ -1,6 +1,6 @@
 """GPU memory for a whole checkpoint, in few calls of `cudaMalloc`.
 
-PyTorch makes one such call for each large tensor and for each 2 MiB of small ones, and the link
+PyTorch makes one such call for each large tensor and for each 2 MiB of small ones, and PCIe
 would stand idle meanwhile.
 """
 
