@@ -113,6 +113,7 @@ impl Backend {
             properties,
             versions: self.runtime.versions(),
             spare_events: Default::default(),
+            extensions: Extensions::default(),
             leaked_bytes: Default::default(),
             drop_hook: Mutex::default(),
         })

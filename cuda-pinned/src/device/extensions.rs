@@ -1,4 +1,4 @@
-//! What higher layers keep with a driver.
+//! What higher layers keep with a driver or a device.
 #![forbid(unsafe_code)]
 
 use std::any::Any;
@@ -8,8 +8,8 @@ use super::{Backend, Device};
 use crate::error::{CudaError, Error, ErrorKind, Result};
 use crate::sync::unpoisoned;
 
-/// One value of each type, so that a higher layer can keep state with a driver which knows
-/// nothing of it.
+/// One value of each type, so that a higher layer can keep state with a driver or a device
+/// which knows nothing of it.
 #[derive(Default)]
 pub(crate) struct Extensions {
     values: RwLock<Vec<Arc<dyn Any + Send + Sync>>>,
@@ -41,6 +41,11 @@ impl Extensions {
 }
 
 impl Device {
+    /// This device's one `T`, which must not hold the device. It takes a lock, so not after a fork.
+    pub(crate) fn extension<T: Any + Send + Sync + Default>(&self) -> Arc<T> {
+        self.0.state.extensions.get()
+    }
+
     /// Runs `allocate`, and once more if [`reclaim_after`](Self::reclaim_after) says so.
     pub(crate) fn with_reclaiming<R>(&self, mut allocate: impl FnMut() -> Result<R>) -> Result<R> {
         match allocate() {

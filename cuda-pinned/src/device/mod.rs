@@ -56,6 +56,7 @@ struct State {
     numa_node: Option<u32>,
     /// Events that are free to be recorded again, by [`Device::spare_events`].
     spare_events: [Mutex<Vec<RawEvent>>; 4],
+    extensions: Extensions,
     leaked_bytes: AtomicUsize,
     drop_hook: Mutex<Option<DropHook>>,
 }

@@ -1,8 +1,7 @@
 //! Loading the kernel, once for each device.
 #![forbid(unsafe_code)]
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
 use crate::device::{Cuda, Device};
 use crate::error::Result;
@@ -10,11 +9,9 @@ use crate::runtime::gather::RawKernel;
 use crate::sync::unpoisoned;
 use crate::trace::event;
 
-/// What the last attempt to load gave. A lock for each device, since loading can take long.
-type Attempt = Arc<Mutex<Option<Result<RawKernel>>>>;
-
+/// What a device's last attempt to load gave.
 #[derive(Default)]
-struct Attempts(Mutex<BTreeMap<usize, Attempt>>);
+struct Attempt(Mutex<Option<Result<RawKernel>>>);
 
 /// Loads the kernel for `device` now, unless it is loaded.
 ///
@@ -38,13 +35,8 @@ pub(super) fn available(cuda: &Cuda<'_>) -> Result<Option<RawKernel>> {
 
 fn load(cuda: &Cuda<'_>, retry: bool) -> Result<RawKernel> {
     let device = cuda.device();
-    let all = device.backend().extensions.get::<Attempts>();
-    let attempt = Arc::clone(
-        unpoisoned(all.0.lock())
-            .entry(device.ordinal())
-            .or_default(),
-    );
-    let mut attempt = unpoisoned(attempt.lock());
+    let kept = device.extension::<Attempt>();
+    let mut attempt = unpoisoned(kept.0.lock());
     attempt.take_if(|last| retry && last.is_err());
     if let Some(last) = &*attempt {
         return last.clone();

@@ -1,7 +1,6 @@
 //! What is kept for each device: the kernels, the cap on their blocks, and their cursors.
 #![forbid(unsafe_code)]
 
-use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
@@ -13,29 +12,26 @@ use crate::sync::unpoisoned;
 /// As for the gather kernel. `bench packed --set blocks=...` compares others.
 const DEFAULT_BLOCKS: u32 = 64;
 
-#[derive(Default)]
-struct Devices(Mutex<BTreeMap<usize, Arc<Kernels>>>);
-
 pub(super) struct Kernels {
-    /// A lock for each device, since loading can take long.
     loaded: Mutex<Option<RawKernels>>,
     max_blocks: AtomicU32,
     free_cursors: Mutex<Vec<u16>>,
 }
 
+impl Default for Kernels {
+    fn default() -> Self {
+        Self {
+            loaded: Mutex::new(None),
+            max_blocks: AtomicU32::new(DEFAULT_BLOCKS),
+            free_cursors: Mutex::new((0..CURSORS as u16).collect()),
+        }
+    }
+}
+
 impl Kernels {
     pub fn of(device: &Device) -> Result<Arc<Self>> {
         device.refuse_if_forked()?;
-        let devices = device.backend().extensions.get::<Devices>();
-        let mut devices = unpoisoned(devices.0.lock());
-        let kernels = devices.entry(device.ordinal()).or_insert_with(|| {
-            Arc::new(Self {
-                loaded: Mutex::new(None),
-                max_blocks: AtomicU32::new(DEFAULT_BLOCKS),
-                free_cursors: Mutex::new((0..CURSORS as u16).collect()),
-            })
-        });
-        Ok(Arc::clone(kernels))
+        Ok(device.extension())
     }
 
     pub fn load(&self, cuda: &Cuda<'_>) -> Result<RawKernels> {

@@ -27,6 +27,7 @@ use kernels::Cursor;
 pub use kernels::{load_kernels, set_max_blocks};
 
 use crate::memory::PinnedBuf;
+use crate::pool::GRANULE;
 use crate::runtime::packed::{ENTRY, LINE, TILE};
 use crate::transfer::Parking;
 use crate::transfer::sealed::{Cargo, Token};
@@ -68,8 +69,7 @@ impl Packed {
             return 0;
         }
         let room = bytes.checked_add(table_bytes(bytes));
-        // The pool hands out multiples of this.
-        let room = room.and_then(|room| room.checked_next_multiple_of(2 * LINE));
+        let room = room.and_then(|room| room.checked_next_multiple_of(GRANULE as usize));
         room.unwrap_or(usize::MAX)
     }
 
@@ -135,7 +135,7 @@ impl Cargo for Packed {
         match self.cursor.take() {
             Some(_) if passed => {
                 let used = table_bytes(self.bytes) + self.entry(0) as u32 as usize * LINE;
-                self.buffer.shrink(used.next_multiple_of(2 * LINE));
+                self.buffer.shrink(used.next_multiple_of(GRANULE as usize));
             }
             Some(_) => *self = Self::default(),
             None => {}

@@ -12,7 +12,7 @@ use std::ops::Range;
 
 /// Every block starts at a multiple of this, and is a multiple of it long. It is the alignment of
 /// `cudaMalloc`, and keeps the blocks of two threads off one cache line.
-pub(super) const GRANULE: u64 = 256;
+pub(crate) const GRANULE: u64 = 256;
 
 /// Blocks below this size are small.
 pub(super) const LARGE: u64 = 2 << 20;

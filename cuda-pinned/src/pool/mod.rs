@@ -31,6 +31,8 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 
 use self::core::PoolCore;
+#[cfg(feature = "packed")]
+pub(crate) use arena::GRANULE;
 pub use builder::PoolBuilder;
 pub use report::PoolRegion;
 pub use request::{PoolFuture, PoolRequest};
