@@ -197,6 +197,8 @@ pub(crate) trait Runtime:
     unsafe fn stream_context(&self, stream: RawStream) -> Status<RawContext>;
     /// `cudaStreamWaitEvent`.
     unsafe fn stream_wait_event(&self, stream: RawStream, event: RawEvent) -> Status;
+    /// `cuLaunchHostFunc`, of a function that does nothing.
+    unsafe fn launch_empty_host_function(&self, stream: RawStream) -> Status;
 
     /// `cudaMemcpy2DAsync`.
     unsafe fn copy_2d_async(

@@ -389,6 +389,12 @@ impl Runtime for Simulator {
             })
     }
 
+    unsafe fn launch_empty_host_function(&self, stream: RawStream) -> Status {
+        self.0.call("cuLaunchHostFunc", Enqueues, |state, context| {
+            state.resolve(context, stream).map(drop)
+        })
+    }
+
     unsafe fn copy_2d_async(
         &self,
         direction: Direction,

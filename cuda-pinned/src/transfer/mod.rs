@@ -4,6 +4,7 @@
 //! All work is enqueued through a [`Submission`]. Read [`lifecycle`] first: it shows the states
 //! that the work goes through, and who owns the memory in each.
 
+mod callback_thread;
 mod completion;
 mod device_alloc;
 mod endpoints;

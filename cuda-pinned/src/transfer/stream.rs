@@ -2,6 +2,7 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::{Arc, Mutex};
 
+use super::callback_thread::start_callback_thread;
 use super::{Event, Outcome, SubmitError, per_thread};
 use crate::device::{Cuda, Device};
 use crate::error::{CudaError, Error, ErrorKind, Failed, Result, with_retries};
@@ -196,6 +197,9 @@ impl Stream {
         let cuda = self.device().enter()?;
         // SAFETY: `self` keeps its handle live.
         unsafe { refuse_if_capturing(&cuda, self.raw()) }?;
+        if self.is_per_thread() {
+            start_callback_thread(&cuda)?;
+        }
         Ok(cuda)
     }
 

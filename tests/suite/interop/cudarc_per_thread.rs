@@ -7,7 +7,7 @@ use cuda_pinned::{PinnedBuf, Stager, Stream};
 use cuda_pinned_rig::{Rig, data};
 use cudarc::driver::{CudaContext, CudaSlice};
 
-use crate::fixture::{LEN, MOMENT, eventually, values};
+use crate::fixture::{LEN, MOMENT, elsewhere, eventually, read, setup, values};
 use crate::harness::Outcome;
 
 cases![
@@ -16,6 +16,7 @@ cases![
     gpu(a_kernel_is_lent_an_owned_slice),
     gpu(a_scope_lends_borrowed_slices),
     gpu(a_dropped_loan_frees_its_slice_in_its_context),
+    gpu(a_thread_that_had_slices_ends_before_its_transfer).own_process(),
 ];
 
 fn a_call_that_borrows_its_slice_finishes_first(rig: &Rig) -> Outcome {
@@ -98,4 +99,18 @@ fn a_dropped_loan_frees_its_slice_in_its_context(rig: &Rig) -> Outcome {
     eventually(|| Arc::strong_count(&home) < holders);
     // cudarc would report a free that failed here.
     Ok(home.synchronize()?)
+}
+
+/// In a new process, where the driver has not yet started its thread for host functions.
+fn a_thread_that_had_slices_ends_before_its_transfer(rig: &Rig) -> Outcome {
+    let (other, host, dev) = setup(rig)?;
+    let home = CudaContext::new(0)?.per_thread_stream();
+    let stream = Stream::from_cudarc(&home)?;
+    let upload = elsewhere(|| {
+        drop(home.alloc_zeros::<u32>(LEN).unwrap());
+        rig.busy(&stream, 5 * MOMENT).unwrap();
+        stream.upload(host, &dev)
+    })?;
+    upload.wait()?;
+    Ok(data::check(&read(&other, &dev)?, 1)?)
 }

@@ -1,19 +1,19 @@
 //! Copies with no handle, on ordinary streams and in graphs.
 
-use std::error::Error;
 use std::time::{Duration, Instant};
 use std::{iter, thread};
 
-use cuda_pinned::gather::{self, Method, Piece, Plan};
+use cuda_pinned::gather::{Method, Piece, Plan};
 use cuda_pinned::sim::{Failure, Sim, ViolationKind};
 use cuda_pinned::{
     CudaError, DeviceBuf, ErrorKind, HostView, PinnedBuf, Pool, Stream, alloc, register,
 };
-use cuda_pinned_rig::{Graph, Rig, Template, data};
+use cuda_pinned_rig::{Rig, Template, data};
 
+use super::sides::{Sides, expect_replay, start};
 use crate::fixture::{
-    BYTES, Flag, LEN, MOMENT, Owner, elsewhere, eventually, foreign_view, kind, read, refused,
-    setup, sim, unwind, unwinds, values,
+    BYTES, Flag, LEN, MOMENT, Owner, eventually, kind, read, refused, setup, sim, unwind, unwinds,
+    values,
 };
 use crate::harness::Outcome;
 
@@ -38,9 +38,6 @@ cases![
     both(a_graph_waits_for_stream_ordered_memory_to_exist).own_process(),
     both(stream_ordered_memory_is_freed_during_a_later_capture),
     both(a_warm_up_s_memory_is_reclaimed_before_the_capture).own_process(),
-    both(both_sides_outlive_the_thread_whose_stream_has_them),
-    both(the_per_thread_stream_records_its_own_thread_alone).own_process(),
-    both(a_graph_waits_for_another_thread_s_allocation).own_process(),
     both(a_part_comes_back_from_a_graph).own_process(),
     sim(a_second_device_records_only_its_own_memory).machine(|| Sim::builder().devices(2)),
     sim(no_node_is_added_unless_its_memory_is_retained),
@@ -51,61 +48,6 @@ cases![
     gpu(a_child_graph_keeps_the_memory),
     gpu(an_update_swaps_the_memory_that_is_kept),
 ];
-
-type Made<T> = Result<T, Box<dyn Error>>;
-
-/// Tells whether the two sides of a copy have been released.
-#[derive(Default)]
-struct Sides([Flag; 2]);
-
-impl Sides {
-    /// Enqueues a copy of [`values`] to the device and from there into `output`, and keeps no
-    /// handle to its source or to the device memory.
-    fn round_trip(
-        &self,
-        rig: &Rig,
-        stream: &Stream,
-        output: &HostView<u32>,
-    ) -> Made<impl FnOnce() -> cuda_pinned_rig::Result> {
-        let owner = register(rig.device(), Owner::new(self.0[0].on_drop()));
-        let input = HostView::from(owner.map_err(cuda_pinned::Error::from)?);
-        let dev = foreign_view(rig, self.0[1].on_drop())?;
-        Ok(move || {
-            stream.enqueue_upload(&input, &dev)?;
-            Ok(stream.enqueue_download_pieces([dev], [output], [Piece::new(LEN)])?)
-        })
-    }
-
-    #[track_caller]
-    fn expect_alive(&self, rig: &Rig) {
-        // CUDA runs a user object's destructor a little later, on a thread of its own.
-        if rig.as_sim().is_none() {
-            thread::sleep(Duration::from_millis(200));
-        }
-        rig.device().reclaim();
-        assert!(!self.0.iter().any(Flag::is_raised), "released too early");
-    }
-
-    #[track_caller]
-    fn expect_released(&self, rig: &Rig) {
-        eventually(|| self.0.iter().all(Flag::is_raised));
-        rig.device().reclaim();
-    }
-}
-
-/// A stream and a view of `LEN` zeroes. The kernel is loaded, which a held stream would hold up.
-fn start(rig: &Rig) -> Made<(Stream, HostView<u32>)> {
-    let gpu = rig.device();
-    gather::load_kernel(gpu)?;
-    Ok((Stream::new(gpu)?, alloc(gpu, LEN)?.into()))
-}
-
-fn expect_replay(graph: &Graph, stream: &Stream, output: &HostView<u32>) -> Outcome {
-    output.write(&[0; LEN])?;
-    graph.launch(stream)?;
-    stream.synchronize()?;
-    Ok(data::compare(&output.to_vec(), &values())?)
-}
 
 fn both_sides_live_until_the_stream_has_passed(rig: &Rig) -> Outcome {
     let ((stream, output), sides) = (start(rig)?, Sides::default());
@@ -418,74 +360,6 @@ fn a_warm_up_s_memory_is_reclaimed_before_the_capture(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn both_sides_outlive_the_thread_whose_stream_has_them(rig: &Rig) -> Outcome {
-    let ((gate, output), sides) = (start(rig)?, Sides::default());
-    let stream = Stream::per_thread(rig.device());
-    let work = sides.round_trip(rig, &stream, &output)?;
-    let (hold, opened) = (rig.hold(&gate)?, gate.record()?);
-    thread::scope(|threads| {
-        threads.spawn(|| {
-            stream.wait_for(&opened).unwrap();
-            work().unwrap();
-        });
-    });
-    // This thread's later work says nothing of the other's.
-    stream.record()?.wait()?;
-    sides.expect_alive(rig);
-    hold.release();
-    sides.expect_released(rig);
-    assert!(!hold.timed_out());
-    Ok(data::compare(&output.to_vec(), &values())?)
-}
-
-/// The kernel first loads inside this capture, which unlike the others is of a blocking stream.
-fn the_per_thread_stream_records_its_own_thread_alone(rig: &Rig) -> Outcome {
-    let ((_, host, dev), sides) = (setup(rig)?, Sides::default());
-    let (stream, theirs) = (Stream::per_thread(rig.device()), HostView::from(host));
-    let output = HostView::from(alloc(rig.device(), LEN)?);
-    let work = sides.round_trip(rig, &stream, &output)?;
-    let graph = rig.capture(&stream, || {
-        work()?;
-        Ok(elsewhere(|| {
-            stream.enqueue_download(&dev, &theirs)?;
-            stream.synchronize()
-        })?)
-    })?;
-    assert_eq!(theirs.to_vec(), [0; LEN], "the other thread was recorded");
-    assert_eq!(output.to_vec(), [0; LEN], "recording ran the work");
-    theirs.write(&values())?;
-    sides.expect_alive(rig);
-    expect_replay(&graph, &stream, &output)?;
-    data::compare(&theirs.to_vec(), &values())?;
-    drop(graph);
-    sides.expect_released(rig);
-    Ok(())
-}
-
-fn a_graph_waits_for_another_thread_s_allocation(rig: &Rig) -> Outcome {
-    let ((gate, output), gpu) = (start(rig)?, rig.device());
-    let (stream, gone) = (Stream::per_thread(gpu), Flag::default());
-    let owner = register(gpu, Owner::new(gone.on_drop()));
-    let input = HostView::from(owner.map_err(cuda_pinned::Error::from)?);
-    let (_hold, opened) = (rig.hold_at_most(&gate, MOMENT)?, gate.record()?);
-    let dev = elsewhere(|| {
-        stream.wait_for(&opened)?;
-        DeviceBuf::zeroed_on(&stream, LEN)
-    })?;
-    let graph = rig.capture(&stream, || {
-        stream.enqueue_upload(&input, &dev)?;
-        Ok(stream.enqueue_download(&dev, &output)?)
-    })?;
-    assert!(opened.is_done());
-    drop((input, dev));
-    expect_replay(&graph, &stream, &output)?;
-    drop(graph);
-    eventually(|| gone.is_raised());
-    gpu.reclaim();
-    assert_eq!(gpu.leaked_bytes(), 0);
-    Ok(())
-}
-
 fn a_part_comes_back_from_a_graph(rig: &Rig) -> Outcome {
     let (stream, host, dev) = setup(rig)?;
     let pool = Pool::builder(rig.device()).limit(2 << 20).build()?;
@@ -558,7 +432,7 @@ fn a_forked_child_is_refused_and_leaves_the_graph_whole(rig: &Rig) -> Outcome {
         }
         output.write(&[5; LEN]).unwrap();
         graph = None;
-        assert!(!sides.0.iter().any(Flag::is_raised));
+        assert!(sides.are_alive());
     });
     assert_eq!(output.to_vec(), read(&stream, &dev)?);
     expect_replay(&graph.take().ok_or("the graph is gone")?, &stream, &output)?;

@@ -9,3 +9,4 @@ pub mod owned;
 pub mod per_thread;
 pub mod raw_events;
 pub mod scopes;
+mod sides;

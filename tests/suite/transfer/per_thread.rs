@@ -5,9 +5,12 @@ use std::thread;
 
 use cuda_pinned::gather::{Method, Piece, Plan};
 use cuda_pinned::sim::{Failure, Sim};
-use cuda_pinned::{DeviceBuf, ErrorKind, PinnedBuf, Ring, Stager, Stream, alloc, register};
+use cuda_pinned::{
+    DeviceBuf, ErrorKind, HostView, PinnedBuf, Ring, Stager, Stream, alloc, register,
+};
 use cuda_pinned_rig::{Hold, Rig, data};
 
+use super::sides::{Sides, expect_replay, start};
 use crate::fixture::{
     Flag, LEN, MOMENT, Owner, block_on, elsewhere, eventually, is_pending, read, refused, setup,
     sim, values,
@@ -26,6 +29,11 @@ cases![
     both(stream_ordered_memory_is_freed_on_any_thread_after_its_zeroing),
     both(it_takes_turns_with_the_legacy_stream),
     both(a_capture_refuses_its_own_thread_alone),
+    both(both_sides_outlive_the_thread_whose_stream_has_them),
+    both(the_per_thread_stream_records_its_own_thread_alone).own_process(),
+    both(a_graph_waits_for_another_thread_s_allocation).own_process(),
+    both(threads_end_behind_their_stream_ordered_allocations).own_process(),
+    sim(the_callback_thread_is_started_once_for_each_device).machine(|| Sim::builder().devices(2)),
     sim(a_thread_has_a_queue_on_each_device).machine(|| Sim::builder().devices(2)),
     sim(a_scope_does_not_take_its_own_thread_for_another).exits(|exit| {
         let aborted = !exit.status.success() && exit.stderr.contains("borrowed memory");
@@ -227,6 +235,108 @@ fn a_capture_refuses_its_own_thread_alone(rig: &Rig) -> Outcome {
     let _host = elsewhere(|| stream.upload(host, &dev)?.wait())?;
     capture.end()?;
     Ok(data::check(&read(&stream, &dev)?, 1)?)
+}
+
+fn both_sides_outlive_the_thread_whose_stream_has_them(rig: &Rig) -> Outcome {
+    let ((gate, output), sides) = (start(rig)?, Sides::default());
+    let stream = Stream::per_thread(rig.device());
+    let work = sides.round_trip(rig, &stream, &output)?;
+    let (hold, opened) = (rig.hold(&gate)?, gate.record()?);
+    thread::scope(|threads| {
+        threads.spawn(|| {
+            stream.wait_for(&opened).unwrap();
+            work().unwrap();
+        });
+    });
+    // This thread's later work says nothing of the other's.
+    stream.record()?.wait()?;
+    sides.expect_alive(rig);
+    hold.release();
+    sides.expect_released(rig);
+    assert!(!hold.timed_out());
+    Ok(data::compare(&output.to_vec(), &values())?)
+}
+
+/// The kernel first loads inside this capture, which unlike the others is of a blocking stream.
+fn the_per_thread_stream_records_its_own_thread_alone(rig: &Rig) -> Outcome {
+    let ((_, host, dev), sides) = (setup(rig)?, Sides::default());
+    let (stream, theirs) = (Stream::per_thread(rig.device()), HostView::from(host));
+    let output = HostView::from(alloc(rig.device(), LEN)?);
+    let work = sides.round_trip(rig, &stream, &output)?;
+    let graph = rig.capture(&stream, || {
+        work()?;
+        Ok(elsewhere(|| {
+            stream.enqueue_download(&dev, &theirs)?;
+            stream.synchronize()
+        })?)
+    })?;
+    assert_eq!(theirs.to_vec(), [0; LEN], "the other thread was recorded");
+    assert_eq!(output.to_vec(), [0; LEN], "recording ran the work");
+    theirs.write(&values())?;
+    sides.expect_alive(rig);
+    expect_replay(&graph, &stream, &output)?;
+    data::compare(&theirs.to_vec(), &values())?;
+    drop(graph);
+    sides.expect_released(rig);
+    Ok(())
+}
+
+fn a_graph_waits_for_another_thread_s_allocation(rig: &Rig) -> Outcome {
+    let ((gate, output), gpu) = (start(rig)?, rig.device());
+    let (stream, gone) = (Stream::per_thread(gpu), Flag::default());
+    let owner = register(gpu, Owner::new(gone.on_drop()));
+    let input = HostView::from(owner.map_err(cuda_pinned::Error::from)?);
+    let (_hold, opened) = (rig.hold_at_most(&gate, MOMENT)?, gate.record()?);
+    let dev = elsewhere(|| {
+        stream.wait_for(&opened)?;
+        DeviceBuf::zeroed_on(&stream, LEN)
+    })?;
+    let graph = rig.capture(&stream, || {
+        stream.enqueue_upload(&input, &dev)?;
+        Ok(stream.enqueue_download(&dev, &output)?)
+    })?;
+    assert!(opened.is_done());
+    drop((input, dev));
+    expect_replay(&graph, &stream, &output)?;
+    drop(graph);
+    eventually(|| gone.is_raised());
+    gpu.reclaim();
+    assert_eq!(gpu.leaked_bytes(), 0);
+    Ok(())
+}
+
+/// In a new process, where the driver has not yet started its thread for host functions.
+fn threads_end_behind_their_stream_ordered_allocations(rig: &Rig) -> Outcome {
+    let (gpu, stream) = (rig.device(), Stream::per_thread(rig.device()));
+    let source = HostView::from(PinnedBuf::from_slice(gpu, &values())?);
+    let work = || {
+        rig.busy(&stream, 5 * MOMENT).unwrap();
+        let dev = DeviceBuf::zeroed_on(&stream, LEN).unwrap();
+        (stream.upload(source.clone(), &dev).unwrap(), dev)
+    };
+    let ended = thread::scope(|threads| {
+        let running = [(); 4].map(|()| threads.spawn(work));
+        running.map(|thread| thread.join().unwrap())
+    });
+    for (upload, dev) in ended {
+        upload.wait()?;
+        data::check(&read(&stream, &dev)?, 1)?;
+    }
+    Ok(())
+}
+
+fn the_callback_thread_is_started_once_for_each_device(rig: &Rig) -> Outcome {
+    let starts = || sim(rig).calls("cuLaunchHostFunc");
+    Stream::new(rig.device())?.record()?;
+    assert_eq!(starts(), 0);
+    sim(rig).inject(Failure::of("cuLaunchHostFunc"));
+    assert!(Stream::per_thread(rig.device()).record().is_err());
+    for (ordinal, so_far) in [(0, 2), (0, 2), (1, 3), (1, 3)] {
+        let stream = Stream::per_thread(&sim(rig).device(ordinal)?);
+        elsewhere(|| stream.record())?;
+        assert_eq!(starts(), so_far);
+    }
+    Ok(())
 }
 
 fn a_thread_has_a_queue_on_each_device(rig: &Rig) -> Outcome {

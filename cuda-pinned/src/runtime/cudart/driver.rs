@@ -117,6 +117,7 @@ driver! {
     cuUserObjectCreate(*mut UserObject, *mut c_void, HostFunction, c_uint, c_uint);
     cuUserObjectRelease(UserObject, c_uint);
     cuGraphRetainUserObject(Graph, UserObject, c_uint, c_uint);
+    cuLaunchHostFunc(cudaStream_t, HostFunction, *mut c_void);
     cuModuleLoadData(*mut Module, *const c_void);
     cuModuleGetFunction(*mut Function, Module, *const c_char);
     cuModuleUnload(Module);

@@ -8,7 +8,7 @@ mod graph;
 mod packed;
 mod texture;
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::ptr::{self, with_exposed_provenance_mut as pointer};
 
 use cuda_pinned_sys::v13::{self as cuda, cudaError, cudaMemcpyKind, cudaMemoryType};
@@ -277,6 +277,13 @@ impl Runtime for Cudart {
     unsafe fn stream_wait_event(&self, stream: RawStream, event: RawEvent) -> Status {
         // SAFETY: the caller's stream and event are live.
         check(unsafe { (self.calls.cudaStreamWaitEvent)(pointer(stream.0), pointer(event.0), 0) })
+    }
+
+    unsafe fn launch_empty_host_function(&self, stream: RawStream) -> Status {
+        extern "system" fn nothing(_: *mut c_void) {}
+        let launch = self.driver()?.cuLaunchHostFunc;
+        // SAFETY: the caller's stream is live, and the function does not look at its argument.
+        check(unsafe { launch(pointer(stream.0), nothing, pointer(0)) })
     }
 
     unsafe fn copy_2d_async(

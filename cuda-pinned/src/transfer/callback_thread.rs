@@ -1,0 +1,28 @@
+//! Letting a thread end while its per-thread stream still has work.
+//!
+//! If that stream has ever used stream-ordered memory, or waited for a stream that has, the driver
+//! leaves its clean-up to the thread that runs host functions. It starts that thread on first need.
+//! Started by a thread that is ending, the two wait for each other for ever (driver 580).
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::Stream;
+use crate::device::Cuda;
+use crate::error::Result;
+
+#[derive(Default)]
+struct Started(AtomicBool);
+
+/// Has the driver start its thread for host functions, which then stays. It waits for no work.
+pub(super) fn start_callback_thread(cuda: &Cuda<'_>) -> Result<()> {
+    let started = cuda.device().extension::<Started>();
+    if !started.0.load(Ordering::Acquire) {
+        let stream = Stream::new(cuda.device())?;
+        // SAFETY: `stream` keeps its handle live.
+        cuda.call("cuLaunchHostFunc", |rt| unsafe {
+            rt.launch_empty_host_function(stream.raw())
+        })?;
+        started.0.store(true, Ordering::Release);
+    }
+    Ok(())
+}
