@@ -15,6 +15,7 @@ using u64 = unsigned long long;
 
 constexpr u32 LINE = 128;
 constexpr u32 TILE = 2048;
+constexpr u32 TINY_TABLE = 16;
 constexpr u32 SMALL_TABLE = 128;
 constexpr u32 LARGE_TABLE = 1360;
 constexpr u32 MAX_THREADS = 1024;
@@ -139,6 +140,10 @@ template <u32 N> INLINE void copy_pieces(const Table<N> &table, u32 count, bool 
 }
 
 // A launch copies its whole table, used or not, so a few pieces get a smaller one.
+KERNEL void cuda_pinned_gather_tiny(const __grid_constant__ Table<TINY_TABLE> table, u32 count, u32 down) {
+    copy_pieces(table, count, down);
+}
+
 KERNEL void cuda_pinned_gather_small(const __grid_constant__ Table<SMALL_TABLE> table, u32 count, u32 down) {
     copy_pieces(table, count, down);
 }

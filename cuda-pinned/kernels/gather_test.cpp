@@ -71,14 +71,16 @@ void run(std::vector<Entry> pieces, bool down, u32 blocks, u32 threads) {
         }
     }
 
+    static Table<TINY_TABLE> tiny;
     static Table<SMALL_TABLE> small;
     static Table<LARGE_TABLE> large;
-    bool is_small = pieces.size() <= SMALL_TABLE;
-    std::copy(pieces.begin(), pieces.end(), is_small ? small.entries : large.entries);
+    bool is_tiny = pieces.size() <= TINY_TABLE, is_small = pieces.size() <= SMALL_TABLE;
+    std::copy(pieces.begin(), pieces.end(), is_tiny ? tiny.entries : is_small ? small.entries : large.entries);
     narrow_host_accesses = 0, gridDim.x = blocks, blockDim.x = threads;
     for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
         for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) {
-            if (is_small) cuda_pinned_gather_small(small, pieces.size(), down);
+            if (is_tiny) cuda_pinned_gather_tiny(tiny, pieces.size(), down);
+            else if (is_small) cuda_pinned_gather_small(small, pieces.size(), down);
             else cuda_pinned_gather_large(large, pieces.size(), down);
         }
     }
@@ -98,7 +100,7 @@ void every_alignment_is_copied(bool down) {
 }
 
 void any_mix_of_sizes_is_copied_by_any_grid(bool down) {
-    for (u32 count : {2u, 3u, 50u, SMALL_TABLE, SMALL_TABLE + 1, LARGE_TABLE}) {
+    for (u32 count : {2u, 3u, TINY_TABLE, TINY_TABLE + 1, 50u, SMALL_TABLE, SMALL_TABLE + 1, LARGE_TABLE}) {
         for (u32 round = 0; round < 6; round++) {
             std::vector<Entry> pieces;
             u64 host = 0, device = 0;

@@ -6,6 +6,7 @@ use super::{Direction, RawStream, Status};
 pub(crate) const LINE: usize = 128;
 /// What one warp copies in one turn.
 pub(crate) const TILE: usize = 2048;
+pub(crate) const TINY_TABLE: usize = 16;
 pub(crate) const SMALL_TABLE: usize = 128;
 pub(crate) const LARGE_TABLE: usize = 1360;
 #[cfg(any(test, feature = "sim", feature = "__tuning"))]
@@ -27,6 +28,7 @@ pub(crate) struct Entry {
 /// The `CUfunction` for each size of table.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RawKernel {
+    pub tiny: usize,
     pub small: usize,
     pub large: usize,
 }
@@ -79,7 +81,11 @@ fn the_kernel_has_the_same_constants_and_layout() {
     ] {
         assert!(source.contains(&format!("u32 {name} = {value};")), "{name}");
     }
-    for (name, entries) in [("small", SMALL_TABLE), ("large", LARGE_TABLE)] {
+    for (name, entries) in [
+        ("tiny", TINY_TABLE),
+        ("small", SMALL_TABLE),
+        ("large", LARGE_TABLE),
+    ] {
         let bytes = entries * size_of::<Entry>();
         assert!(ptx.contains(&format!("gather_{name}_param_0[{bytes}]")));
     }

@@ -33,8 +33,8 @@ impl GatherCalls for Simulator {
         self.0
             .call("cuModuleLoadData", SpoilsCapture, |_, context| {
                 // A function belongs to the context that loaded it.
-                let (small, large) = (context.0, context.0);
-                Ok(RawKernel { small, large })
+                let [tiny, small, large] = [context.0; 3];
+                Ok(RawKernel { tiny, small, large })
             })
     }
 

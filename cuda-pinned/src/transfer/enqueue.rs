@@ -90,6 +90,8 @@ impl Stream {
                            `DeviceBuf`, or give the memory to `DeviceView::from_raw` as its owner";
             return Err(Error::new(ErrorKind::Capturing, message));
         }
+        // Usually each view has device memory of its own.
+        submission.reserve(2 * hosts.len());
         for host in hosts {
             submission.keep(host.memory.clone(), host.memory.bytes);
         }

@@ -100,6 +100,10 @@ pub(crate) struct Kept {
 }
 
 impl Kept {
+    pub fn reserve(&mut self, owners: usize) {
+        self.owners.reserve(owners);
+    }
+
     pub fn add(&mut self, owner: Arc<dyn Send + Sync>, bytes: usize) {
         if !self
             .owners

@@ -102,6 +102,11 @@ impl<'a> Submission<'a> {
         self.kept.add(owner, bytes);
     }
 
+    /// Makes room to [`keep`](Self::keep) this many more owners.
+    pub(super) fn reserve(&mut self, owners: usize) {
+        self.kept.reserve(owners);
+    }
+
     #[cfg(feature = "cudarc")]
     pub(crate) fn guard(&mut self, guard: impl Guard + 'a) {
         self.guards.push(Box::new(guard));

@@ -1,45 +1,29 @@
 //! The gather kernel and the batch copy, through the driver.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::c_void;
 use std::mem::MaybeUninit;
-use std::ptr::{self, with_exposed_provenance_mut as pointer};
+use std::ptr::with_exposed_provenance_mut as pointer;
 
 use cuda_pinned_sys::v13::{cudaMemcpyAttributes, cudaMemcpySrcAccessOrder as Order};
 
-use super::{Cudart, check, output_address};
+use super::{Cudart, check};
 use crate::error::CudaError;
-use crate::runtime::gather::{Entry, GatherCalls, LARGE_TABLE, Launch, RawKernel, SMALL_TABLE};
+use crate::runtime::gather::{
+    Entry, GatherCalls, LARGE_TABLE, Launch, RawKernel, SMALL_TABLE, TINY_TABLE,
+};
 use crate::runtime::{Direction, RawStream, Status};
 
 const PTX: &str = concat!(include_str!("../../../kernels/gather.ptx"), "\0");
 
-impl Cudart {
-    /// Loads a module for good, and gives two of its functions.
-    pub(super) fn load_pair(&self, ptx: &str, [first, second]: [&CStr; 2]) -> Status<[usize; 2]> {
-        assert!(ptx.ends_with('\0'));
-        let driver = self.driver()?;
-        // SAFETY: `module` is a place for the result, and the text ends in a NUL.
-        let module = output_address(|module| unsafe {
-            (driver.cuModuleLoadData)(module, ptx.as_ptr().cast())
-        })?;
-        // Under lazy loading this is the call that loads the code, so no launch has to.
-        let function = |name: &CStr| {
-            // SAFETY: `function` is a place for the result, and the module is loaded.
-            output_address(|function| unsafe {
-                (driver.cuModuleGetFunction)(function, pointer(module), name.as_ptr())
-            })
-        };
-        let pair = function(first).and_then(|first| Ok([first, function(second)?]));
-        // SAFETY: the module is loaded, and none of its functions was handed out.
-        pair.inspect_err(|_| _ = unsafe { (driver.cuModuleUnload)(pointer(module)) })
-    }
-}
-
 impl GatherCalls for Cudart {
     fn load_gather_kernel(&self) -> Status<RawKernel> {
-        let names = [c"cuda_pinned_gather_small", c"cuda_pinned_gather_large"];
-        let [small, large] = self.load_pair(PTX, names)?;
-        Ok(RawKernel { small, large })
+        let names = [
+            c"cuda_pinned_gather_tiny",
+            c"cuda_pinned_gather_small",
+            c"cuda_pinned_gather_large",
+        ];
+        let [tiny, small, large] = self.load_kernels(PTX, names)?;
+        Ok(RawKernel { tiny, small, large })
     }
 
     unsafe fn launch_gather(
@@ -52,7 +36,8 @@ impl GatherCalls for Cudart {
         let mut table = [MaybeUninit::<Entry>::uninit(); LARGE_TABLE];
         let used = launch.entries.len();
         let (function, room) = match used {
-            ..=SMALL_TABLE => (kernel.small, SMALL_TABLE),
+            ..=TINY_TABLE => (kernel.tiny, TINY_TABLE),
+            _ if used <= SMALL_TABLE => (kernel.small, SMALL_TABLE),
             _ => (kernel.large, LARGE_TABLE),
         };
         for (slot, &entry) in table.iter_mut().zip(launch.entries) {
@@ -66,23 +51,9 @@ impl GatherCalls for Cudart {
             (&raw mut count).cast(),
             (&raw mut down).cast(),
         ];
-        // SAFETY: these are the kernel's parameters, which the driver copies before it returns.
-        // The caller keeps every piece alive until its live stream has passed this.
-        check(unsafe {
-            (self.driver()?.cuLaunchKernel)(
-                pointer(function),
-                launch.blocks,
-                1,
-                1,
-                launch.threads,
-                1,
-                1,
-                0,
-                pointer(stream.0),
-                parameters.as_mut_ptr(),
-                ptr::null_mut(),
-            )
-        })
+        let grid = (launch.blocks, launch.threads);
+        // SAFETY: these are the kernel's parameters, and the caller keeps every piece alive.
+        unsafe { self.launch(function, grid, &mut parameters, stream) }
     }
 
     fn has_batch_copy(&self) -> bool {

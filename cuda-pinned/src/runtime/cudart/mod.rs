@@ -4,6 +4,7 @@ mod calls;
 mod driver;
 mod gather;
 mod graph;
+mod kernels;
 #[cfg(feature = "packed")]
 mod packed;
 mod texture;

@@ -1,9 +1,8 @@
 //! The packing kernels, through the driver.
 
-use std::ffi::c_void;
-use std::ptr::{self, with_exposed_provenance_mut as pointer};
+use std::ptr;
 
-use super::{Cudart, check};
+use super::Cudart;
 use crate::runtime::packed::{Job, PackedCalls, RawKernels, THREADS};
 use crate::runtime::{Direction, RawStream, Status};
 
@@ -11,7 +10,8 @@ const PTX: &str = concat!(include_str!("../../../kernels/packed.ptx"), "\0");
 
 impl PackedCalls for Cudart {
     fn load_packing_kernels(&self) -> Status<RawKernels> {
-        let [pack, unpack] = self.load_pair(PTX, [c"cuda_pinned_pack", c"cuda_pinned_unpack"])?;
+        let [pack, unpack] =
+            self.load_kernels(PTX, [c"cuda_pinned_pack", c"cuda_pinned_unpack"])?;
         Ok(RawKernels { pack, unpack })
     }
 
@@ -23,23 +23,9 @@ impl PackedCalls for Cudart {
         blocks: u32,
         stream: RawStream,
     ) -> Status {
-        let mut parameters: [*mut c_void; 1] = [ptr::from_ref(job).cast_mut().cast()];
-        // SAFETY: this is the kernel's parameter, which the driver copies before it returns. The
-        // caller keeps the job's memory alive until its live stream has passed this.
-        check(unsafe {
-            (self.driver()?.cuLaunchKernel)(
-                pointer(kernels.going(direction)),
-                blocks,
-                1,
-                1,
-                THREADS as u32,
-                1,
-                1,
-                0,
-                pointer(stream.0),
-                parameters.as_mut_ptr(),
-                ptr::null_mut(),
-            )
-        })
+        let (function, grid) = (kernels.going(direction), (blocks, THREADS as u32));
+        let mut parameters = [ptr::from_ref(job).cast_mut().cast()];
+        // SAFETY: this is the kernel's parameter, and the caller keeps the job's memory alive.
+        unsafe { self.launch(function, grid, &mut parameters, stream) }
     }
 }
