@@ -18,6 +18,7 @@ mod sharing;
 mod staging;
 mod step;
 mod texture;
+mod view;
 
 pub use frame::{Options, run};
 
@@ -28,6 +29,7 @@ const ALL: &[frame::Benchmark] = &[
     copy::BENCHMARK,
     latency::BENCHMARK,
     step::BENCHMARK,
+    view::BENCHMARK,
     duplex::BENCHMARK,
     pipeline::BENCHMARK,
     gather::BENCHMARK,
