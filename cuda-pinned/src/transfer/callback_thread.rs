@@ -6,9 +6,9 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::Stream;
 use crate::device::Cuda;
 use crate::error::Result;
+use crate::runtime::Runtime;
 
 #[derive(Default)]
 struct Started(AtomicBool);
@@ -16,13 +16,17 @@ struct Started(AtomicBool);
 /// Has the driver start its thread for host functions, which then stays. It waits for no work.
 pub(super) fn start_callback_thread(cuda: &Cuda<'_>) -> Result<()> {
     let started = cuda.device().extension::<Started>();
-    if !started.0.load(Ordering::Acquire) {
-        let stream = Stream::new(cuda.device())?;
-        // SAFETY: `stream` keeps its handle live.
-        cuda.call("cuLaunchHostFunc", |rt| unsafe {
-            rt.launch_empty_host_function(stream.raw())
-        })?;
-        started.0.store(true, Ordering::Release);
+    if started.0.load(Ordering::Acquire) {
+        return Ok(());
     }
-    Ok(())
+    // Not a `Stream`, whose drop could run the user's hook in the middle of a submission.
+    let stream = cuda.call("cudaStreamCreateWithFlags", |rt| rt.stream_create())?;
+    // SAFETY: the stream is live.
+    let launched = cuda.call("cuLaunchHostFunc", |rt| unsafe {
+        rt.launch_empty_host_function(stream)
+    });
+    started.0.fetch_or(launched.is_ok(), Ordering::Release);
+    // SAFETY: nobody else has the stream.
+    let destroy = |rt: &dyn Runtime| unsafe { rt.stream_destroy(stream) };
+    launched.and(cuda.call("cudaStreamDestroy", destroy))
 }

@@ -195,11 +195,12 @@ impl Stream {
     /// Enters the context, and makes sure that work on this stream would really run.
     pub(crate) fn enter(&self) -> Result<Cuda<'_>> {
         let cuda = self.device().enter()?;
-        // SAFETY: `self` keeps its handle live.
-        unsafe { refuse_if_capturing(&cuda, self.raw()) }?;
+        // Also for a capture, since its thread may go on to launch the graph here, and end.
         if self.is_per_thread() {
             start_callback_thread(&cuda)?;
         }
+        // SAFETY: `self` keeps its handle live.
+        unsafe { refuse_if_capturing(&cuda, self.raw()) }?;
         Ok(cuda)
     }
 

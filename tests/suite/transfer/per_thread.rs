@@ -34,6 +34,8 @@ cases![
     both(a_graph_waits_for_another_thread_s_allocation).own_process(),
     both(threads_end_behind_their_stream_ordered_allocations).own_process(),
     sim(the_callback_thread_is_started_once_for_each_device).machine(|| Sim::builder().devices(2)),
+    sim(a_capture_starts_the_callback_thread_too),
+    sim(starting_the_callback_thread_runs_no_hook).leaks(),
     sim(a_thread_has_a_queue_on_each_device).machine(|| Sim::builder().devices(2)),
     sim(a_scope_does_not_take_its_own_thread_for_another).exits(|exit| {
         let aborted = !exit.status.success() && exit.stderr.contains("borrowed memory");
@@ -337,6 +339,22 @@ fn the_callback_thread_is_started_once_for_each_device(rig: &Rig) -> Outcome {
         assert_eq!(starts(), so_far);
     }
     Ok(())
+}
+
+fn a_capture_starts_the_callback_thread_too(rig: &Rig) -> Outcome {
+    let ((_, host, dev), stream) = (setup(rig)?, Stream::per_thread(rig.device()));
+    rig.capture(&stream, || Ok(stream.enqueue_upload(&host.into(), &dev)?))?;
+    assert_eq!(sim(rig).calls("cuLaunchHostFunc"), 1);
+    Ok(())
+}
+
+fn starting_the_callback_thread_runs_no_hook(rig: &Rig) -> Outcome {
+    let (stream, heard) = (Stream::per_thread(rig.device()), Flag::default());
+    let waker = heard.waker();
+    rig.device().on_drop_error(move |_| waker.wake_by_ref());
+    sim(rig).inject(Failure::of("cudaStreamDestroy"));
+    assert!(stream.synchronize().is_err() && !heard.is_raised());
+    Ok(stream.synchronize()?)
 }
 
 fn a_thread_has_a_queue_on_each_device(rig: &Rig) -> Outcome {
