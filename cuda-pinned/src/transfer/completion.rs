@@ -12,6 +12,7 @@
 //! latency of a small copy. Nothing here knows CUDA, so loom checks this code as it is.
 #![forbid(unsafe_code)]
 
+use std::any::Any;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::task::Waker;
@@ -23,6 +24,9 @@ use crate::sync::{Condvar, Mutex, MutexGuard, contain, lock, pause, thread, unpo
 
 /// How long an idle thread waits for more before it ends.
 const LINGER: Duration = Duration::from_millis(200);
+
+/// How many of a stream's latest values [`Completion::take_earlier`] looks at.
+const RECENT: usize = 8;
 
 /// A point in a stream.
 pub(super) trait Fence: Clone + Send + 'static {
@@ -43,7 +47,7 @@ pub(super) type Group = usize;
 pub(super) struct Deferred {
     /// Lets that group drop it sooner, on a thread of its own.
     pub group: Option<Group>,
-    pub value: Box<dyn Send>,
+    pub value: Box<dyn Any + Send>,
 }
 
 /// A task's place in the watch.
@@ -194,6 +198,29 @@ impl<F: Fence> Completion<F> {
     /// starts or [`reclaim`](Self::reclaim) finds it.
     pub fn release_at(self: &Arc<Self>, fence: &F, deferred: Deferred) {
         self.add(fence, Action::Release(deferred));
+    }
+
+    /// Takes back a recent `T` that waits before `fence` in its stream, and that `is_wanted`. That
+    /// runs under the lock. The caller goes on to add a value at `fence`.
+    pub fn take_earlier<T: Any>(
+        &self,
+        fence: &F,
+        is_wanted: impl Fn(&T) -> bool,
+    ) -> Option<Box<T>> {
+        let (stream, number) = fence.place();
+        let mut state = lock(&self.state);
+        let timeline = state.timelines.get_mut(&stream)?;
+        let mut recent = timeline.range(..(number, 0)).rev().take(RECENT);
+        let (&key, _) = recent.find(|(_, (_, action))| match action {
+            Action::Release(deferred) => deferred.value.downcast_ref().is_some_and(&is_wanted),
+            Action::Wake(_) => false,
+        })?;
+        let taken = timeline.remove(&key);
+        drop(state);
+        match taken? {
+            (_, Action::Release(deferred)) => deferred.value.downcast().ok(),
+            (_, Action::Wake(_)) => None,
+        }
     }
 
     /// `None` if there is no watcher. A value is kept all the same.
@@ -424,7 +451,7 @@ impl<F: Fence> Completion<F> {
     }
 
     /// Has the releaser drop `value`. `fence` only speaks for the system, and need not be pending.
-    pub fn release_soon(self: &Arc<Self>, fence: &F, value: Box<dyn Send>) {
+    pub fn release_soon(self: &Arc<Self>, fence: &F, value: Box<dyn Any + Send>) {
         self.release_unfenced(Deferred { group: None, value }, &|| fence.may_spawn());
     }
 

@@ -97,6 +97,7 @@ impl Stream {
         }
         let enqueued = enqueue(&mut submission);
         let work = submission.finish(enqueued);
-        work.map(InFlight::detach).map_err(SubmitError::into_error)
+        work.map(InFlight::detach_repeated)
+            .map_err(SubmitError::into_error)
     }
 }

@@ -142,6 +142,14 @@ impl Kept {
         }
     }
 
+    /// Whether `other` keeps just what this does.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        let mut pairs = self.owners.iter().zip(&other.owners);
+        self.leases.is_empty()
+            && self.owners.len() == other.owners.len()
+            && pairs.all(|(one, other)| Arc::ptr_eq(one, other))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.owners.is_empty() && self.leases.is_empty()
     }

@@ -3,6 +3,7 @@
 //! A pool can take its parked blocks back early. This file is where they are matched to their pool.
 #![forbid(unsafe_code)]
 
+use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Waker;
@@ -10,7 +11,7 @@ use std::task::Waker;
 use super::completion::{Completion, Deferred, Fence, Waiter};
 use super::event::destroy_spare_events;
 use super::foreign_event::destroy_streams_of_ended_captures;
-use super::lifecycle::{InFlight, Parked};
+use super::lifecycle::{InFlight, Kept, Parked};
 use super::{Event, Outcome};
 use crate::device::{Backend, Device};
 use crate::memory::{PinnedBuf, PoolId};
@@ -76,7 +77,7 @@ impl Parking {
         self.pool = Some(None);
     }
 
-    fn defer(self, value: Box<dyn Send>) -> Deferred {
+    fn defer(self, value: Box<dyn Any + Send>) -> Deferred {
         let group = self.pool.flatten().map(|pool| pool.0);
         Deferred { group, value }
     }
@@ -106,7 +107,7 @@ impl Event {
                 value,
                 bytes,
             });
-            let parked: Box<dyn Send> = match parking.needs_context {
+            let parked: Box<dyn Any + Send> = match parking.needs_context {
                 true => Box::new(InContext(device.clone(), Some(parked))),
                 false => parked,
             };
@@ -130,6 +131,22 @@ impl InFlight {
             let bytes = self.kept.bytes;
             self.event.park(self.kept, bytes);
         }
+    }
+
+    /// As [`detach`](Self::detach), for work that a loop repeats. It takes over from earlier work
+    /// of its stream that keeps the same memory, so the background threads do not see every turn.
+    pub(super) fn detach_repeated(self) {
+        let is_same = |earlier: &Parked<Kept>| {
+            (earlier.value.as_ref()).is_some_and(|kept| kept.is_same_as(&self.kept))
+        };
+        if let Some(device) = self.event.device().filter(|_| !self.kept.is_empty())
+            && let Some(mut earlier) =
+                completion(device.backend()).take_earlier(&self.event, is_same)
+        {
+            // So its drop does not wait. Nor does that release anything, as `self` has it all.
+            earlier.event = Event::NONE;
+        }
+        self.detach();
     }
 }
 

@@ -20,12 +20,12 @@ pub struct Sides([Flag; 2]);
 impl Sides {
     /// Enqueues a copy of [`values`] to the device and from there into `output`, and keeps no
     /// handle to its source or to the device memory.
-    pub fn round_trip(
+    pub fn round_trip<'a>(
         &self,
         rig: &Rig,
-        stream: &Stream,
-        output: &HostView<u32>,
-    ) -> Made<impl FnOnce() -> cuda_pinned_rig::Result> {
+        stream: &'a Stream,
+        output: &'a HostView<u32>,
+    ) -> Made<impl FnOnce() -> cuda_pinned_rig::Result + Clone + use<'a>> {
         let owner = register(rig.device(), Owner::new(self.0[0].on_drop()));
         let input = HostView::from(owner.map_err(cuda_pinned::Error::from)?);
         let dev = foreign_view(rig, self.0[1].on_drop())?;
