@@ -19,7 +19,9 @@ use crate::trace::impl_debug;
 
 /// A pinned range and its owner, kept alive by its views and by the work and graphs that use them.
 pub(crate) struct HostMemory {
-    pub bytes: usize,
+    bytes: usize,
+    /// What a leak of the owner would lose.
+    pub bytes_kept: usize,
     /// `None` once it has been given back. The mutex is never locked: it makes an owner that is
     /// `Send` shareable.
     owner: Mutex<Option<Box<dyn Any + Send>>>,
@@ -93,6 +95,7 @@ impl<T: Pod> HostView<T> {
     ) -> Self {
         let memory = HostMemory {
             bytes: len * size_of::<T>(),
+            bytes_kept: len * size_of::<T>(),
             owner: Mutex::new(Some(owner)),
             foreign,
             shared: None,
@@ -316,9 +319,11 @@ impl<T: Pod> HostView<T> {
 impl<T: Pod + Send> From<PinnedBuf<T>> for HostView<T> {
     fn from(mut buffer: PinnedBuf<T>) -> Self {
         let (address, len) = (buffer.as_mut_ptr().expose_provenance(), buffer.len());
+        let bytes_kept = buffer.bytes_kept();
         // SAFETY: the elements are the buffer's alone and stay put, and it is now out of reach.
         let mut view = unsafe { Self::from_owner(address, len, buffer) };
         let memory = Arc::get_mut(&mut view.memory).expect("the view is new");
+        memory.bytes_kept = bytes_kept;
         memory.park_owner = |owner| {
             let buffer = owner.downcast_mut::<PinnedBuf<T>>()?;
             buffer.parked();

@@ -239,7 +239,7 @@ impl<T, B: HostSource<T> + Sync> HostSource<T> for Arc<B> where Self: Cargo {}
 
 impl<T: Pod> Cargo for HostView<T> {
     fn cargo_bytes(&self, _: Token) -> usize {
-        self.memory.bytes
+        self.memory.bytes_kept
     }
 
     fn park(&mut self, parking: &mut Parking) {

@@ -93,7 +93,7 @@ impl Stream {
         // Usually each view has device memory of its own.
         submission.reserve(2 * hosts.len());
         for host in hosts {
-            submission.keep(host.memory.clone(), host.memory.bytes);
+            submission.keep(host.memory.clone(), host.memory.bytes_kept);
         }
         let enqueued = enqueue(&mut submission);
         let work = submission.finish(enqueued);

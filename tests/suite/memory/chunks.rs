@@ -4,7 +4,7 @@ use std::panic::catch_unwind;
 use std::thread;
 
 use cuda_pinned::sim::Failure;
-use cuda_pinned::{ErrorKind, PinnedBuf, Pool, alloc};
+use cuda_pinned::{ErrorKind, HostView, PinnedBuf, Pool, alloc};
 use cuda_pinned_rig::{Rig, data};
 
 use crate::fixture::{BYTES, LEN, eventually, is_pinned, read, refused, setup, sim, values};
@@ -19,6 +19,7 @@ cases![
     sim(splitting_makes_no_call),
     sim(a_last_part_that_cannot_be_freed_comes_back),
     sim(a_leaked_part_counts_as_the_whole).leaks(),
+    sim(a_leaked_view_of_a_part_counts_as_the_whole).leaks(),
 ];
 
 fn parts_tile_the_buffer_and_travel_apart(rig: &Rig) -> Outcome {
@@ -121,5 +122,21 @@ fn a_leaked_part_counts_as_the_whole(rig: &Rig) -> Outcome {
     assert!(upload.wait().unwrap_err().into_inner().is_none());
     // The host's buffer and the device's.
     assert_eq!(rig.device().leaked_bytes(), 2 * BYTES);
+    Ok(())
+}
+
+fn a_leaked_view_of_a_part_counts_as_the_whole(rig: &Rig) -> Outcome {
+    let (stream, host, dev) = setup(rig)?;
+    let (view, dev) = (
+        HostView::from(host.into_chunks(10).remove(0)),
+        dev.slice(..10)?,
+    );
+    for call in ["cudaEventSynchronize", "cudaEventQuery"] {
+        sim(rig).inject(Failure::of(call).for_good());
+    }
+    assert!(stream.upload(view.clone(), &dev)?.wait().is_err());
+    assert_eq!(rig.device().leaked_bytes(), 2 * BYTES);
+    stream.enqueue_upload(&view, &dev)?;
+    eventually(|| rig.device().leaked_bytes() == 4 * BYTES);
     Ok(())
 }
