@@ -51,7 +51,7 @@ fn may_spawn(device: &Device) -> bool {
 }
 
 /// Collects the pool that a dropped value goes back to, if all of its memory is from one.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Parking {
     pool: Option<Option<PoolId>>,
     /// Whether its destructor frees in whichever context is current, as cudarc's slices do.
@@ -59,8 +59,14 @@ pub struct Parking {
 }
 
 impl Parking {
+    /// Not `Default`, with which other crates could call the sealed `park`.
+    const EMPTY: Self = Self {
+        pool: None,
+        needs_context: false,
+    };
+
     pub(super) fn of<T>(value: &mut T, park: fn(&mut T, &mut Self)) -> Self {
-        let mut parking = Self::default();
+        let mut parking = Self::EMPTY;
         park(value, &mut parking);
         parking
     }
@@ -95,7 +101,7 @@ impl<T> Drop for InContext<T> {
 impl Event {
     /// Drops `value`, which holds `bytes`, once this event has passed. It never blocks.
     pub(crate) fn park<T: Send + 'static>(&self, value: T, bytes: usize) {
-        self.park_as(Parking::default(), value, bytes);
+        self.park_as(Parking::EMPTY, value, bytes);
     }
 
     pub(super) fn park_as<T: Send + 'static>(&self, parking: Parking, value: T, bytes: usize) {
