@@ -91,8 +91,11 @@ impl Stream {
         pool: &Pool,
     ) -> Result<Transfer<Packed>> {
         let bytes = blocks.bytes;
-        let cursor = (bytes > 0).then(|| Cursor::take(self.device()));
-        let cursor = cursor.transpose()?;
+        let take = || {
+            self.device()
+                .with_reclaiming(|| Cursor::take(self.device()))
+        };
+        let cursor = (bytes > 0).then(take).transpose()?;
         let buffer = pool.alloc_dirty::<u8>(Packed::room_for(bytes))?;
         let find_slab = || {
             pool.device()
@@ -137,4 +140,29 @@ impl Stream {
             unsafe { blocks.launch(submission, Direction::Up, view, packed, &mut false) }
         })
     }
+}
+
+#[test]
+fn a_finished_download_gives_up_its_cursor_without_a_thread() -> Result<()> {
+    use crate::sim::{Failure, Sim};
+    let sim = Sim::new();
+    let gpu = sim.device(0)?;
+    let (stream, dev) = (
+        Stream::new(&gpu)?,
+        crate::DeviceBuf::<u8>::zeroed(&gpu, 16)?,
+    );
+    let pool = Pool::builder(&gpu).limit(1 << 20).build()?;
+    let download = || stream.download_packed(&dev, Format::Bf16, &pool);
+    sim.inject(Failure::of("pthread_create").for_good());
+    let (hold, dropped) = (sim.hold(&stream)?, download()?);
+    let _others = Vec::from_iter(std::iter::from_fn(|| Cursor::take(&gpu).ok()));
+    drop(dropped);
+    assert_eq!(
+        download().unwrap_err().kind(),
+        crate::ErrorKind::OutOfMemory
+    );
+    hold.release();
+    stream.synchronize()?;
+    assert_eq!(download()?.wait()?.unpacked_bytes(), 16);
+    Ok(())
 }

@@ -64,7 +64,8 @@ impl Cursor {
         let kernels = Kernels::of(device)?;
         let Some(index) = unpoisoned(kernels.free_cursors.lock()).pop() else {
             let message = format!(
-                "{device:?} has its limit of {CURSORS} packed downloads in flight; wait for some"
+                "{device:?} has its limit of {CURSORS} packed downloads that are in flight, or \
+                 that a failed launch cut short; wait for some"
             );
             return Err(Error::new(ErrorKind::OutOfMemory, message));
         };
