@@ -85,11 +85,12 @@ for request; do
         ;;
     sanitizer)
         # Calls that fail on purpose are not memory errors. A bare "fault" would match "default".
-        # The tool's own memory does not stay flat.
+        # docs/testing.md says why the others are skipped.
         attempt sanitizer "${limit:-300}" \
             "$(command -v compute-sanitizer || echo "${CUDA_PATH:-/usr/local/cuda}/bin/compute-sanitizer")" \
             --error-exitcode 1 --target-processes all --report-api-errors no \
-            "$here/suite" --skip sim:: --skip _fault --skip ::fault --skip stays_flat "${arguments[@]}"
+            "$here/suite" --skip sim:: --skip _fault --skip ::fault --skip stays_flat \
+            --skip outlive_the_thread_whose --skip freed_on_any_thread_after "${arguments[@]}"
         ;;
     packaged)
         for program in from-packages from-git cuda-pinned; do

@@ -1,6 +1,6 @@
 //! The per-thread stream: one `Stream`, and a queue for each thread.
 
-use std::sync::mpsc;
+use std::sync::{Barrier, mpsc};
 use std::thread;
 
 use cuda_pinned::gather::{Method, Piece, Plan};
@@ -49,16 +49,20 @@ fn beside_a_held_thread<T: Send>(
     work: impl FnOnce() -> T + Send,
     then: impl FnOnce(&Hold, T) -> Outcome,
 ) -> Outcome {
-    let ((send, receive), (_alive, ended)) = (mpsc::channel(), mpsc::channel::<()>());
+    let ((send, receive), (alive, ended)) = (mpsc::channel(), mpsc::channel::<()>());
     thread::scope(|threads| {
-        let _alive = _alive;
-        threads.spawn(move || {
+        let alive = alive;
+        let thread = threads.spawn(move || {
             let hold = rig.hold(&Stream::per_thread(rig.device())).unwrap();
             send.send((hold, work())).unwrap();
             _ = ended.recv();
         });
         let (hold, made) = receive.recv()?;
-        then(&hold, made)
+        let outcome = then(&hold, made);
+        drop((hold, alive));
+        // The scope alone would not wait for the driver's part of the thread's end.
+        thread.join().unwrap();
+        outcome
     })
 }
 
@@ -244,11 +248,9 @@ fn both_sides_outlive_the_thread_whose_stream_has_them(rig: &Rig) -> Outcome {
     let stream = Stream::per_thread(rig.device());
     let work = sides.round_trip(rig, &stream, &output)?;
     let (hold, opened) = (rig.hold(&gate)?, gate.record()?);
-    thread::scope(|threads| {
-        threads.spawn(|| {
-            stream.wait_for(&opened).unwrap();
-            work().unwrap();
-        });
+    elsewhere(|| {
+        stream.wait_for(&opened).unwrap();
+        work().unwrap();
     });
     // This thread's later work says nothing of the other's.
     stream.record()?.wait()?;
@@ -311,10 +313,13 @@ fn a_graph_waits_for_another_thread_s_allocation(rig: &Rig) -> Outcome {
 fn threads_end_behind_their_stream_ordered_allocations(rig: &Rig) -> Outcome {
     let (gpu, stream) = (rig.device(), Stream::per_thread(rig.device()));
     let source = HostView::from(PinnedBuf::from_slice(gpu, &values())?);
+    let all_enqueued = Barrier::new(4);
     let work = || {
         rig.busy(&stream, 5 * MOMENT).unwrap();
         let dev = DeviceBuf::zeroed_on(&stream, LEN).unwrap();
-        (stream.upload(source.clone(), &dev).unwrap(), dev)
+        let upload = stream.upload(source.clone(), &dev).unwrap();
+        all_enqueued.wait();
+        (upload, dev)
     };
     let ended = thread::scope(|threads| {
         let running = [(); 4].map(|()| threads.spawn(work));
