@@ -103,15 +103,16 @@ def figure(way: Record | None) -> str:
     return f"{number(way['median'])} ({number(way['low'])}-{number(way['high'])})"
 
 
-def lead(job: Record, libraries: list[str]) -> str:
-    """How many times better cuda-pinned is than the best of the others."""
+def lead(job: Record) -> list[str]:
+    """How many times better cuda-pinned is than the best of the others, and what that one is."""
     ours = best(job, "cuda-pinned")
-    others = [best(job, library) for library in libraries if library != "cuda-pinned"]
-    peers = [way["median"] for way in others if way]
+    peers = [way for way in job["ways"] if way["library"] != "cuda-pinned" and "median" in way]
     if not ours or not peers:
-        return ""
-    ratio = ours["median"] / max(peers) if job["higher_is_better"] else min(peers) / ours["median"]
-    return f"{number(ratio)}x"
+        return ["", ""]
+    power = 1 if job["higher_is_better"] else -1
+    rival = max(peers, key=lambda way: power * way["median"])
+    ratio = (ours["median"] / rival["median"]) ** power
+    return [f"{number(ratio)}x", f"{rival['library']}: {rival['way']}"]
 
 
 def markdown(results: Record) -> str:
@@ -119,7 +120,7 @@ def markdown(results: Record) -> str:
     summary, every = [], []
     for job in jobs:
         figures = [figure(best(job, library)) for library in libraries]
-        summary.append([job["title"], job["unit"], *figures, lead(job, libraries)])
+        summary.append([job["title"], job["unit"], *figures, *lead(job)])
         for way in sorted(job["ways"], key=lambda way: libraries.index(way["library"])):
             mark = "**" if way is best(job, way["library"]) else ""
             name = mark + way["way"] + mark
@@ -128,7 +129,7 @@ def markdown(results: Record) -> str:
     return "\n\n".join(
         [
             f"{versions}; {results['cpus']} CPUs.",
-            table(["Work", "Unit", *libraries, "Against the best peer"], summary),
+            table(["Work", "Unit", *libraries, "Lead", "The best rival"], summary),
             "Each figure is the median of a library's best way, with its lowest and highest turn.\n"
             "PyTorch's and CuPy's include Python's calls, which show in the warm get and in loops.",
             "<details><summary>Every way that was tried, with the best in bold</summary>",
