@@ -142,8 +142,8 @@ impl Kept {
         }
     }
 
-    /// Whether `other` keeps just what this does.
-    pub fn is_same_as(&self, other: &Self) -> bool {
+    /// Whether `other` can take the place of this, which it cannot for a lease.
+    pub fn is_covered_by(&self, other: &Self) -> bool {
         let mut pairs = self.owners.iter().zip(&other.owners);
         self.leases.is_empty()
             && self.owners.len() == other.owners.len()

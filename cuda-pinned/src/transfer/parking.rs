@@ -143,7 +143,7 @@ impl InFlight {
     /// of its stream that keeps the same memory, so the background threads do not see every turn.
     pub(super) fn detach_repeated(self) {
         let is_same = |earlier: &Parked<Kept>| {
-            (earlier.value.as_ref()).is_some_and(|kept| kept.is_same_as(&self.kept))
+            (earlier.value.as_ref()).is_some_and(|kept| kept.is_covered_by(&self.kept))
         };
         if let Some(device) = self.event.device().filter(|_| !self.kept.is_empty())
             && let Some(mut earlier) =
@@ -258,4 +258,22 @@ impl Device {
     pub fn reclaim(&self) {
         reclaim(self.backend());
     }
+}
+
+/// Two threads can record in one order and come here in the other.
+#[test]
+fn repeated_work_never_takes_over_from_later_work() -> crate::Result<()> {
+    let sim = crate::sim::Sim::new();
+    let stream = super::Stream::new(&sim.device(0)?)?;
+    let (earlier, _hold) = (stream.record()?, sim.hold(&stream)?);
+    let owner = Arc::new(());
+    for event in [stream.record()?, earlier.clone()] {
+        let mut kept = Kept::default();
+        kept.add(owner.clone(), 0);
+        InFlight { event, kept }.detach_repeated();
+    }
+    earlier.wait()?;
+    stream.device().reclaim();
+    assert_eq!(Arc::strong_count(&owner), 2);
+    Ok(())
 }
