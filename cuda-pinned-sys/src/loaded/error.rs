@@ -37,7 +37,8 @@ impl fmt::Display for LoadError {
             Missing::Library { tried } => write!(
                 f,
                 "no libcudart of CUDA 12 or 13 could be loaded (tried {}); \
-                 install one, or set {OVERRIDE} to its path",
+                 install one, as with `pip install nvidia-cuda-runtime`, or set CUDA_PATH to its \
+                 toolkit or {OVERRIDE} to its path",
                 tried.join("; ")
             ),
             Missing::Function { name, library } => write!(

@@ -198,7 +198,9 @@ impl Error {
 fn advice(code: CudaError) -> Option<&'static str> {
     Some(match code {
         CudaError::MemoryAllocation => "free some memory or ask for less",
-        CudaError::InsufficientDriver => "install an NVIDIA driver that supports this CUDA version",
+        CudaError::InsufficientDriver => {
+            "this needs an NVIDIA GPU, and a driver as new as libcudart's major version"
+        }
         CudaError::NoDevice => "check `nvidia-smi` and CUDA_VISIBLE_DEVICES",
         CudaError::InitializationError => "CUDA does not work in a child forked after its start",
         CudaError::HostMemoryAlreadyRegistered => "unregister the overlapping range, or use it",

@@ -259,7 +259,8 @@ unsafe fn refuse_if_capturing(cuda: &Cuda<'_>, raw: RawStream) -> Result<()> {
         rt.stream_is_capturing(raw)
     })? {
         let message = "the stream is capturing a graph, which could run after the memory is gone; \
-                       end the capture or use another stream";
+                       record copies with the `enqueue_` calls, and give kernels \
+                       `device_address()`, or use another stream";
         return Err(Error::new(ErrorKind::Capturing, message));
     }
     Ok(())
