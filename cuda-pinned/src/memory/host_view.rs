@@ -55,7 +55,7 @@ impl Drop for HostMemory {
 /// and copies in and out with [`write`](Self::write) and [`read`](Self::read). A copy that races
 /// with another gives a mix of old and new bytes, which is why the elements are [`Pod`].
 ///
-/// It is a source or a destination wherever a [`PinnedBuf`] is, in any number of transfers at once,
+/// It is a source or a destination of owned transfers as a [`PinnedBuf`] is, in any number at once,
 /// and it is what [`Stream::enqueue_upload`](crate::Stream::enqueue_upload) takes.
 ///
 /// ```
@@ -177,8 +177,8 @@ impl<T: Pod> HostView<T> {
     ///
     /// # Errors
     /// [`ErrorKind::InvalidArgument`] if the view is a part, if the owner is not an `O`, or if
-    /// another view, a transfer or a graph still has the memory. The view comes back. Work without
-    /// a handle lets go shortly after it has ended, or at once in [`Device::reclaim`].
+    /// another view, a transfer or a graph still has the memory. The view comes back. An
+    /// `enqueue_` copy releases it shortly after it has ended, or at once in [`Device::reclaim`].
     pub fn into_owner<O: 'static>(mut self) -> Result<O, Failed<Self>> {
         let is_whole = self.bytes() == self.memory.bytes;
         let message = match Arc::get_mut(&mut self.memory).map(HostMemory::owner) {

@@ -104,7 +104,7 @@ pub fn load_kernels(device: &Device) -> Result<()> {
     Kernels::of(device)?.load(&device.enter()?).map(drop)
 }
 
-/// Caps the blocks of each later packed transfer on `device`, and returns the cap that it had.
+/// Caps the thread blocks of each later packed transfer on `device`, and returns the old cap.
 /// That is 64 at first. Fewer leave more of the GPU to other kernels, and too few are slow.
 ///
 /// # Errors

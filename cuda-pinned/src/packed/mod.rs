@@ -1,7 +1,7 @@
 //! Lossless packing, for data that leaves the GPU and comes back unchanged.
 //!
 //! A kernel packs bf16 or f32 values on their way into pinned memory, and another unpacks them on
-//! their way back. Fewer bytes cross PCIe, and fewer stay pinned.
+//! their way back. Fewer bytes cross PCIe, and fewer stay pinned. It needs the `packed` feature.
 //!
 //! ```
 //! use cuda_pinned::packed::{Format, Packed};
@@ -64,6 +64,8 @@ fn table_bytes(bytes: usize) -> usize {
 
 impl Packed {
     /// The room in a pool that a download of `bytes` takes until it has ended: about 0.05% more.
+    ///
+    /// A pool rounds its limit down to 4 KiB, so round this up to make a limit of it.
     pub fn room_for(bytes: usize) -> usize {
         if bytes == 0 {
             return 0;

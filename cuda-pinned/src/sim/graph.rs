@@ -246,7 +246,7 @@ impl Graph {
     ///
     /// # Errors
     ///
-    /// The stream is another device's, and as [`Sim::hold`].
+    /// If the stream is another device's, or for the reasons that [`Sim::hold`] gives.
     pub fn launch(&self, stream: &Stream) -> Result<()> {
         let mut state = self.sim.machine.lock();
         let stream = self.sim.admit(&mut state, stream)?;

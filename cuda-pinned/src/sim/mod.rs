@@ -1,4 +1,4 @@
-//! A simulated CUDA machine, for tests that run without a GPU.
+//! A simulated CUDA machine, for tests that run without a GPU. It needs the `sim` feature.
 //!
 //! A [`Sim`] opens ordinary [`Device`]s, so the code under test does not change. Its streams run
 //! later, on threads of their own; it returns the errors that CUDA returns; and it reports what
