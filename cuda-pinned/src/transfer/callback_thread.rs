@@ -6,12 +6,28 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::device::Cuda;
-use crate::error::Result;
+use super::sealed::{Cargo, Token};
+use crate::device::{Cuda, Device};
+use crate::error::{Error, Result};
 use crate::runtime::Runtime;
 
 #[derive(Default)]
 struct Started(AtomicBool);
+
+/// Takes a failure to the user's hook, on the thread that drops it.
+struct ReportOnDrop(Device, Error);
+
+impl Cargo for ReportOnDrop {
+    fn cargo_bytes(&self, _: Token) -> usize {
+        0
+    }
+}
+
+impl Drop for ReportOnDrop {
+    fn drop(&mut self) {
+        self.0.report(0, &self.1);
+    }
+}
 
 /// Has the driver start its thread for host functions, which then stays. It waits for no work.
 pub(super) fn start_callback_thread(cuda: &Cuda<'_>) -> Result<()> {
@@ -28,5 +44,9 @@ pub(super) fn start_callback_thread(cuda: &Cuda<'_>) -> Result<()> {
     started.0.fetch_or(launched.is_ok(), Ordering::Release);
     // SAFETY: nobody else has the stream.
     let destroy = |rt: &dyn Runtime| unsafe { rt.stream_destroy(stream) };
-    launched.and(cuda.call("cudaStreamDestroy", destroy))
+    if let Err(error) = cuda.call("cudaStreamDestroy", destroy) {
+        let device = cuda.device();
+        device.release_elsewhere(ReportOnDrop(device.clone(), error));
+    }
+    launched
 }

@@ -354,12 +354,12 @@ fn a_capture_starts_the_callback_thread_too(rig: &Rig) -> Outcome {
 }
 
 fn starting_the_callback_thread_runs_no_hook(rig: &Rig) -> Outcome {
-    let (stream, heard) = (Stream::per_thread(rig.device()), Flag::default());
-    let waker = heard.waker();
-    rig.device().on_drop_error(move |_| waker.wake_by_ref());
+    let (send, heard_on) = mpsc::channel();
+    (rig.device()).on_drop_error(move |_| _ = send.send(thread::current().id()));
     sim(rig).inject(Failure::of("cudaStreamDestroy"));
-    assert!(stream.synchronize().is_err() && !heard.is_raised());
-    Ok(stream.synchronize()?)
+    Stream::per_thread(rig.device()).synchronize()?;
+    assert_ne!(heard_on.recv()?, thread::current().id());
+    Ok(())
 }
 
 fn a_thread_has_a_queue_on_each_device(rig: &Rig) -> Outcome {
