@@ -83,6 +83,8 @@ fn usage_stays_flat(rig: &Rig) -> Outcome {
         ..load
     };
     warm_up.run(&shared)?;
+    // Its first use adds a thread to the driver for good, and a short warm-up can miss it.
+    cuda_pinned::Stream::per_thread(rig.device()).synchronize()?;
     let warm = usage::Usage::at_rest(rig)?;
     load.run(&shared)?;
     warm.require_flat(&usage::Usage::at_rest(rig)?)
