@@ -85,12 +85,11 @@ for request; do
         ;;
     sanitizer)
         # Calls that fail on purpose are not memory errors. A bare "fault" would match "default".
-        # docs/testing.md says why the others are skipped.
-        attempt sanitizer "${limit:-300}" \
+        # The tool's own memory does not stay flat.
+        attempt sanitizer "${limit:-400}" env CUDA_PINNED_UNDER_SANITIZER=1 \
             "$(command -v compute-sanitizer || echo "${CUDA_PATH:-/usr/local/cuda}/bin/compute-sanitizer")" \
             --error-exitcode 1 --target-processes all --report-api-errors no \
-            "$here/suite" --skip sim:: --skip _fault --skip ::fault --skip stays_flat \
-            --skip outlive_the_thread_whose --skip freed_on_any_thread_after "${arguments[@]}"
+            "$here/suite" --skip sim:: --skip _fault --skip ::fault --skip stays_flat "${arguments[@]}"
         ;;
     packaged)
         for program in from-packages from-git cuda-pinned; do

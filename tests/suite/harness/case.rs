@@ -36,6 +36,7 @@ pub struct Case {
     pub(super) targets: &'static [Target],
     pub(super) machine: fn() -> SimBuilder,
     pub(super) ends_clean: bool,
+    pub(super) ends_a_held_stream: bool,
     /// Set for a case that has a process of its own.
     pub(super) judge_exit: Option<fn(&Exit) -> Outcome>,
     pub(super) limit: Duration,
@@ -50,6 +51,7 @@ impl Case {
             targets: &[Target::Sim, Target::Gpu],
             machine: Sim::builder,
             ends_clean: true,
+            ends_a_held_stream: false,
             judge_exit: None,
             limit: Duration::from_secs(60),
         }
@@ -82,6 +84,15 @@ impl Case {
     pub fn leaks(self) -> Self {
         Self {
             ends_clean: false,
+            ..self
+        }
+    }
+
+    /// Says that a held stream must outlive its handle or its thread. compute-sanitizer waits for
+    /// such a stream, so the case is ignored under it.
+    pub fn ends_a_held_stream(self) -> Self {
+        Self {
+            ends_a_held_stream: true,
             ..self
         }
     }

@@ -46,9 +46,11 @@ pub fn run(modules: &[fn() -> Vec<Case>]) -> ExitCode {
         }
         _ => false,
     };
+    let sanitized = env::var_os("CUDA_PINNED_UNDER_SANITIZER").is_some_and(|value| value == "1");
     let mut trials = Vec::from_iter(runs.map(|(case, target)| {
+        let cannot_run = ignore_gpu || (sanitized && case.ends_a_held_stream);
         Trial::test(case.name(target), move || supervise(case, target))
-            .with_ignored_flag(target == Target::Gpu && ignore_gpu)
+            .with_ignored_flag(target == Target::Gpu && cannot_run)
     }));
     trials.sort_by(|a, b| a.name().cmp(b.name()));
     libtest_mimic::run(&arguments, trials).exit_code()

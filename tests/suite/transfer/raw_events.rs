@@ -9,10 +9,10 @@ use crate::fixture::{MOMENT, block_on, kind, setup};
 use crate::harness::Outcome;
 
 cases![
-    both(the_handle_of_a_transfer_passes_with_it),
+    both(the_handle_of_a_transfer_passes_with_it).ends_a_held_stream(),
     both(a_transfer_of_nothing_has_a_null_handle_which_is_refused),
-    both(a_foreign_event_orders_streams_and_is_awaited),
-    both(recording_a_foreign_event_again_changes_nothing),
+    both(a_foreign_event_orders_streams_and_is_awaited).ends_a_held_stream(),
+    both(recording_a_foreign_event_again_changes_nothing).ends_a_held_stream(),
     both(an_unrecorded_event_passes_and_ends_no_transfer),
     both(a_captured_event_is_refused_and_its_capture_survives),
 ];
