@@ -13,7 +13,10 @@ use crate::pool::{PAGE, kind, limited};
 
 cases![
     both(a_forked_child_is_refused_and_leaves_the_parent_whole).own_process(),
-    both(free_memory_is_not_copied_and_live_blocks_are).own_process(),
+    // It takes about a minute under compute-sanitizer.
+    both(free_memory_is_not_copied_and_live_blocks_are)
+        .own_process()
+        .seconds(180),
     both(a_block_that_is_taken_during_a_fork_is_copied).own_process(),
     both(forks_beside_busy_threads_lose_no_live_byte).own_process(),
     sim(many_fragmented_pools_leave_a_child_room_to_map).own_process(),
