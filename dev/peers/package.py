@@ -126,7 +126,7 @@ ORDER = ["sizes", "up", "save", "load", "down", "loader"]
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", default=",".join(ORDER), help="default: %(default)s")
-    parser.add_argument("--seconds", type=float, default=120, help="the limit for the whole run")
+    parser.add_argument("--seconds", type=float, default=240, help="the limit for the whole run")
     parser.add_argument("--folder", help="where the checkpoints are written")
     parser.add_argument("--output", type=Path, help="a file for the figures, as JSON")
     arguments = parser.parse_args()

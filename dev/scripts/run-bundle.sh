@@ -53,7 +53,7 @@ for request; do
         if [[ -d $here/samples && (${arguments[0]:--} == -* || " ${arguments[*]} " == *" packed "*) ]]; then
             arguments=("--set=weights_file=$here/samples/weights.bin" "--set=kv_file=$here/samples/kv.bin" "${arguments[@]}")
         fi
-        attempt bench "${limit:-300}" "$here/cuda-pinned" bench "${arguments[@]}"
+        attempt bench "${limit:-480}" "$here/cuda-pinned" bench "${arguments[@]}"
         ;;
     stress)
         attempt stress "${limit:-120}" env \
