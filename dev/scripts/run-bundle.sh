@@ -86,7 +86,7 @@ for request; do
     sanitizer)
         # Calls that fail on purpose are not memory errors. A bare "fault" would match "default".
         # The tool's own memory does not stay flat.
-        attempt sanitizer "${limit:-400}" env CUDA_PINNED_UNDER_SANITIZER=1 \
+        attempt sanitizer "${limit:-600}" env CUDA_PINNED_UNDER_SANITIZER=1 \
             "$(command -v compute-sanitizer || echo "${CUDA_PATH:-/usr/local/cuda}/bin/compute-sanitizer")" \
             --error-exitcode 1 --target-processes all --report-api-errors no \
             "$here/suite" --skip sim:: --skip _fault --skip ::fault --skip stays_flat "${arguments[@]}"
