@@ -23,6 +23,13 @@ pub(super) fn check(status: impl Into<libc::c_long>) -> io::Result<()> {
     }
 }
 
+/// Whether the page of an address is in memory. It is not if nothing is mapped there.
+pub(crate) fn is_resident(address: usize) -> bool {
+    let (start, mut resident) = (address - address % page_size(), 0u8);
+    // SAFETY: the length is within one page, for which the kernel writes one byte.
+    unsafe { libc::mincore(pointer(start), 1, &raw mut resident) == 0 && resident & 1 == 1 }
+}
+
 /// How much of a mapped range would take new frames of ordinary memory when pinned. What cannot be
 /// told counts as resident, and is left for the driver to refuse.
 pub(crate) fn absent_bytes(address: usize, bytes: usize) -> usize {

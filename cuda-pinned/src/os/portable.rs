@@ -63,6 +63,10 @@ pub(crate) fn advise_huge(_: &dyn OsCalls, _address: usize, _bytes: usize) -> st
     Err(std::io::ErrorKind::Unsupported.into())
 }
 
+pub(crate) fn is_resident(_address: usize) -> bool {
+    false
+}
+
 pub(crate) fn absent_bytes(_address: usize, bytes: usize) -> usize {
     bytes
 }

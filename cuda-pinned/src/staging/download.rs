@@ -17,8 +17,9 @@ use super::list::BoundPiece;
 use super::pipeline::{self, Chunk, IoFailure, Job, Pipeline, Schedule};
 use super::rows::Rows;
 use super::single::packing_of_memory;
+use super::tuning::Tuning;
 use crate::error::Result;
-use crate::os::team::TaskGroupId;
+use crate::os::{self, team::TaskGroupId};
 use crate::runtime::Direction;
 use crate::transfer::{Event, Submission, Transfer};
 
@@ -100,6 +101,7 @@ pub(super) unsafe fn run<'env>(
     };
     let schedule = Schedule {
         direction: Direction::Down,
+        crowded_workers: crowded_workers(&job.stager.tuning, sinks, cutter.left),
         cutter,
         threads,
     };
@@ -115,6 +117,24 @@ pub(super) unsafe fn run<'env>(
         unsafe { lead(pipeline, &mut hosts, &mut chunks) }
     })
     .unwrap_or_else(|panic| resume_unwind(panic))
+}
+
+/// The limit on the workers of a job of `bytes` on crowded CPUs. Writes and page faults have use
+/// for every thread, so they get none. One page of the largest piece stands for all of them.
+fn crowded_workers(tuning: &Tuning, sinks: &[BoundPiece<Sink<'_>>], bytes: usize) -> usize {
+    let is_memory = |piece: &BoundPiece<Sink<'_>>| matches!(piece.host, Sink::Memory(_));
+    let is_resident = |piece: &BoundPiece<Sink<'_>>| match piece.host {
+        Sink::Memory(rows) => os::is_resident(rows.start as usize + piece.bytes / 2),
+        _ => false,
+    };
+    let only_copies = bytes >= tuning.long_job
+        && sinks.iter().all(is_memory)
+        && (sinks.iter().max_by_key(|piece| piece.bytes)).is_some_and(is_resident);
+    if only_copies {
+        tuning.crowded_workers
+    } else {
+        usize::MAX
+    }
 }
 
 /// # Safety
@@ -332,5 +352,33 @@ fn write_to(
             writer.flush().map_err(|error| (bytes.len(), error)),
         ),
         written => ("write", written),
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_long_copies_into_resident_memory_are_limited_on_crowded_cpus() {
+        let tuning = Tuning::default();
+        let mut memory = memmap2::MmapMut::map_anon(8 << 20).unwrap();
+        let rows = Rows::of_slice(&raw const memory[..]);
+        let limit = |hosts: &[Sink<'_>], job| {
+            let (device, bytes) = (0, 8 << 20);
+            let piece = |&host| BoundPiece {
+                host,
+                device,
+                bytes,
+            };
+            crowded_workers(&tuning, &Vec::from_iter(hosts.iter().map(piece)), job)
+        };
+        let (sink, long) = (Sink::Memory(rows), tuning.long_job);
+        assert_eq!(limit(&[sink], long), usize::MAX);
+        memory.fill(1);
+        assert_eq!(limit(&[sink], long), tuning.crowded_workers);
+        assert_eq!(limit(&[sink], long - 1), usize::MAX);
+        assert_eq!(limit(&[Sink::Fresh(rows), sink], long), usize::MAX);
+        assert_eq!(limit(&[Sink::Writer(0), sink], long), usize::MAX);
     }
 }

@@ -51,6 +51,8 @@ pub(super) struct Schedule {
     pub cutter: Cutter,
     /// The most threads that its pieces have work for.
     pub threads: usize,
+    /// As [`Help::crowded_workers`].
+    pub crowded_workers: usize,
 }
 
 /// A read or a write that fell short.
@@ -147,6 +149,7 @@ pub(super) fn run<'env>(
         workers: tuning.workers(shared).min(most_workers),
         cpus: stager.cpus,
         long: shared >= tuning.long_job,
+        crowded_workers: schedule.crowded_workers,
     };
     if !outlines.is_empty()
         && let Err(error) = bound.hand_over()

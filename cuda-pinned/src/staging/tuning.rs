@@ -68,6 +68,9 @@ tuning! {
     /// A download stops demoting once its threads have been behind the bus for this many chunks in
     /// a row, which is more than one stall lines up. Slow cores cannot afford to demote.
     lagging_chunks = 16;
+    /// A long download keeps to this many workers while too few are free for it to demote. With 15
+    /// that did not demote it ran at two thirds of the speed, and at half on busy CPUs.
+    crowded_workers = 7;
 }
 
 impl Tuning {

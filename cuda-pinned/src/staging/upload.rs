@@ -82,6 +82,7 @@ pub(super) unsafe fn run<'env>(
         direction: Direction::Up,
         cutter: Cutter::new(outlines.clone()),
         threads: usize::MAX,
+        crowded_workers: usize::MAX,
     };
     let mut hosts = Sources {
         sources,

@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
-use super::micros;
 use super::placement::{Cpus, MemoryPolicy};
 use super::queue::TaskQueue;
+use super::{Help, micros};
 use crate::runtime::OsCalls;
 use crate::sync::unpoisoned;
 
@@ -51,9 +51,9 @@ pub(super) struct Crew {
     /// How long a worker sleeps before it ends.
     linger: Duration,
     /// Workers from this index on take no tasks.
-    pub wanted: AtomicUsize,
+    wanted: AtomicUsize,
     /// Whether resting workers are wanted too, as they are for a long job.
-    pub urgent: AtomicBool,
+    urgent: AtomicBool,
     /// Workers that are looking for tasks or running them.
     pub present: AtomicUsize,
     /// When a task was last posted, in [`micros`].
@@ -78,14 +78,24 @@ impl Crew {
         self.workers.len()
     }
 
+    /// Sets which workers are wanted, for a job whose share of the CPUs allows it `most`.
+    pub fn call(&self, mut most: usize, help: &Help) {
+        let now = micros();
+        let rested = self.workers[..most].iter().filter(|w| w.is_rested(now));
+        if help.long && rested.count() <= help.crowded_workers {
+            most = most.min(help.crowded_workers);
+        }
+        self.wanted.store(most, Ordering::Relaxed);
+        self.urgent.store(help.long, Ordering::Relaxed);
+    }
+
     /// The workers that are wanted and not resting.
     fn on_call(&self) -> impl Iterator<Item = (usize, &Worker)> {
         let (now, urgent) = (micros(), self.urgent.load(Ordering::Relaxed));
         let wanted = self.workers[..self.wanted.load(Ordering::Relaxed)].iter();
-        let rested = move |worker: &Worker| worker.rests_until.load(Ordering::Relaxed) <= now;
         wanted
             .enumerate()
-            .filter(move |(_, worker)| urgent || rested(worker))
+            .filter(move |(_, worker)| urgent || worker.is_rested(now))
     }
 
     pub fn count_on_call(&self) -> usize {
@@ -94,9 +104,7 @@ impl Crew {
 
     pub fn count_rested(&self) -> usize {
         let now = micros();
-        let rested =
-            |(_, worker): &(usize, &Worker)| worker.rests_until.load(Ordering::Relaxed) <= now;
-        self.on_call().filter(rested).count()
+        self.on_call().filter(|(_, w)| w.is_rested(now)).count()
     }
 
     /// Starts the workers that are on call and do not exist. Only a leader does this, since they
@@ -175,6 +183,10 @@ impl Crew {
 }
 
 impl Worker {
+    fn is_rested(&self, now: u64) -> bool {
+        self.rests_until.load(Ordering::Relaxed) <= now
+    }
+
     fn change(&self, from: u8, to: u8) -> bool {
         let exchange =
             || (self.state).compare_exchange(from, to, Ordering::SeqCst, Ordering::SeqCst);
@@ -194,5 +206,37 @@ impl Worker {
             }
         }
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many of 15 workers a job gets while the first `resting` of them rest.
+    fn called(resting: usize, long: bool, crowded_workers: usize) -> usize {
+        let crew = Crew::new(Default::default(), 15, Duration::ZERO);
+        for worker in &crew.workers[..resting] {
+            worker.rests_until.store(u64::MAX, Ordering::Relaxed);
+        }
+        let help = Help {
+            workers: 15,
+            cpus: Cpus::default(),
+            long,
+            crowded_workers,
+        };
+        crew.call(15, &help);
+        crew.count_on_call()
+    }
+
+    #[test]
+    fn a_long_job_keeps_to_its_crowded_limit_once_few_workers_are_rested() {
+        assert_eq!([0, 7, 8, 15].map(|n| called(n, true, 7)), [15, 15, 7, 7]);
+        assert_eq!(called(15, true, usize::MAX), 15);
+    }
+
+    #[test]
+    fn a_short_job_gets_every_rested_worker_and_no_other() {
+        assert_eq!([0, 8, 15].map(|n| called(n, false, 7)), [15, 7, 0]);
     }
 }

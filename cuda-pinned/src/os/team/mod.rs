@@ -103,6 +103,8 @@ pub(crate) struct Help {
     pub cpus: Cpus,
     /// Whether the job is long enough to gain from workers that have to share their CPUs.
     pub long: bool,
+    /// A long job keeps to this many workers, unless more than that have CPUs to themselves.
+    pub crowded_workers: usize,
 }
 
 /// The place of a batch among those of its job.
@@ -156,12 +158,10 @@ impl<'env> Team<'env> {
         let now = micros();
         crew.last_post.store(now, Relaxed);
         if now >= self.next_share {
-            let Help { workers, long, .. } = self.help;
+            let workers = self.help.workers;
             let threads = self.help.cpus.count().max(workers + 1);
             let share = threads / (CREWS.others_active(crew, now) + 1);
-            crew.wanted
-                .store(workers.min(share.saturating_sub(1)), Relaxed);
-            crew.urgent.store(long, Relaxed);
+            crew.call(workers.min(share.saturating_sub(1)), &self.help);
             self.next_share = now + ACTIVE / 2;
         }
     }
@@ -287,6 +287,7 @@ pub(crate) fn for_each(
         workers: threads - 1,
         cpus: Cpus::for_threads(threads),
         long: count >= 8 * threads,
+        crowded_workers: usize::MAX,
     };
     let work = &work;
     with_team(runtime, help, |team| {
