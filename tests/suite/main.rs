@@ -89,5 +89,6 @@ fn main() -> std::process::ExitCode {
         transfer::per_thread::cases,
         transfer::raw_events::cases,
         transfer::scopes::cases,
+        transfer::stream_ordered::cases,
     ])
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use super::{Backing, DeviceMemory, DeviceView, layout_of};
 use crate::device::Device;
 use crate::error::{Failed, Result};
+use crate::os::background;
 use crate::trace::impl_debug;
 
 /// Device allocations are aligned to at least this.
@@ -36,7 +37,7 @@ impl Backing for Plain {
 /// assert_eq!(dev.slice(10..20)?.as_bytes().len(), 40);
 /// # Ok::<(), cuda_pinned::Error>(())
 /// ```
-pub struct DeviceBuf<T>(DeviceView<T>);
+pub struct DeviceBuf<T>(pub(crate) DeviceView<T>);
 
 impl<T> DeviceBuf<T> {
     /// `backing` holds `bytes` at `base`, as [`padded_for_device`] counts them.
@@ -80,9 +81,13 @@ impl<T> DeviceBuf<T> {
     /// frees it instead.
     ///
     /// # Errors
-    /// If CUDA refuses, the buffer comes back.
+    /// If CUDA refuses, the buffer comes back. Inside a destructor that the library runs in the
+    /// background, this is a plain drop.
     pub fn free(mut self) -> Result<(), Failed<Self>> {
-        let released = Arc::get_mut(&mut self.0.memory).map_or(Ok(()), DeviceMemory::release);
+        if background::is_on() {
+            return Ok(()); // The drop knows which streams are out of bounds there.
+        }
+        let released = Arc::get_mut(&mut self.0.hold.memory).map_or(Ok(()), DeviceMemory::release);
         released.map_err(|error| Failed::returning(error, self))
     }
 }

@@ -1,59 +1,15 @@
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
 use bytemuck::Pod;
 
+use super::device_memory::{Backing, DeviceMemory, ViewHold};
 use super::{layout_of, within};
-use crate::device::{Cuda, Device};
+use crate::device::Device;
 use crate::error::{Error, ErrorKind, Failed, Result};
-use crate::runtime::{Location, RawStream};
+use crate::runtime::Location;
 use crate::trace::impl_debug;
-
-/// Where device memory came from, and so how it goes back.
-pub(crate) trait Backing: Send + Sync {
-    /// Makes `stream` wait until the memory exists.
-    fn order_before(&self, _cuda: &Cuda<'_>, _stream: RawStream) -> Result<()> {
-        Ok(())
-    }
-
-    /// Readies the memory for a graph, which may run on any stream, at any time.
-    fn prepare_for_graph(&self) -> Result<()> {
-        Ok(())
-    }
-
-    /// Called once nothing uses the memory, and not again after a success.
-    fn release(&mut self, device: &Device) -> Result<()>;
-}
-
-/// One allocation, kept alive by its views and by the work in flight on them.
-pub(crate) struct DeviceMemory {
-    pub device: Device,
-    pub bytes: usize,
-    /// `None` if there is nothing to release.
-    pub backing: Option<Box<dyn Backing>>,
-}
-
-impl DeviceMemory {
-    pub(super) fn release(&mut self) -> Result<()> {
-        if let Some(backing) = &mut self.backing {
-            self.device.refuse_if_forked()?;
-            backing.release(&self.device)?;
-            self.backing = None;
-        }
-        Ok(())
-    }
-}
-
-impl Drop for DeviceMemory {
-    fn drop(&mut self) {
-        if let Err(error) = self.release() {
-            self.backing = self.device.leak_if_forked(self.backing.take(), 0).flatten();
-            self.device
-                .report(self.bytes, &error.with_bytes(self.bytes));
-        }
-    }
-}
 
 /// Another library's memory, which its owner's destructor releases. The mutex is never locked:
 /// it makes an owner that is `Send` shareable.
@@ -83,7 +39,7 @@ impl<O: Send> Backing for Foreign<O> {
 /// # Ok::<(), cuda_pinned::Error>(())
 /// ```
 pub struct DeviceView<T> {
-    pub(crate) memory: Arc<DeviceMemory>,
+    pub(crate) hold: ViewHold,
     address: usize,
     len: usize,
     element: PhantomData<fn(T) -> T>,
@@ -92,7 +48,7 @@ pub struct DeviceView<T> {
 impl<T> DeviceView<T> {
     pub(crate) fn new(memory: DeviceMemory, address: usize, len: usize) -> Self {
         Self {
-            memory: Arc::new(memory),
+            hold: ViewHold::new(memory),
             address,
             len,
             element: PhantomData,
@@ -100,9 +56,8 @@ impl<T> DeviceView<T> {
     }
 
     fn part<U>(&self, offset: usize, len: usize) -> DeviceView<U> {
-        let memory = Arc::clone(&self.memory);
         DeviceView {
-            memory,
+            hold: self.hold.clone(),
             address: self.address + offset,
             len,
             element: PhantomData,
@@ -119,7 +74,9 @@ impl<T> DeviceView<T> {
     /// # Safety
     /// The whole range can be read and written from the device's primary context for as long as
     /// `owner` lives, or for good if it is leaked. No Rust reference points into it. If it was
-    /// allocated in stream order, the streams that use the view are ordered after that.
+    /// allocated in stream order, the streams that use the view are ordered after that. Dropping
+    /// `owner` enqueues nothing, such as a free, on a stream that ever captures a graph; for a
+    /// cudarc slice, `DeviceBuf::from_cudarc` sees to that.
     pub unsafe fn from_raw<O: Send + 'static>(
         device: &Device,
         address: u64,
@@ -176,7 +133,7 @@ impl<T> DeviceView<T> {
 
     /// The GPU that holds the memory.
     pub fn device(&self) -> &Device {
-        &self.memory.device
+        &self.hold.memory.device
     }
 
     /// The device address, a `CUdeviceptr`. Keep a view until work that uses it has ended;
@@ -234,7 +191,7 @@ pub(super) fn len_after_cast<U>(address: usize, bytes: usize) -> Result<usize> {
     Ok(bytes.checked_div(size).unwrap_or(0))
 }
 
-pub(super) fn require_aligned<T>(address: usize) -> Result<()> {
+pub(crate) fn require_aligned<T>(address: usize) -> Result<()> {
     if address.is_multiple_of(align_of::<T>()) {
         return Ok(());
     }

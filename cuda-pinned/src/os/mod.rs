@@ -1,5 +1,6 @@
 //! Pages, NUMA, memory limits, the life of the process, and worker threads.
 
+pub(crate) mod background;
 pub(crate) mod backoff;
 pub(crate) mod process;
 pub(crate) mod racy;

@@ -287,6 +287,9 @@ impl Runtime for Simulator {
         self.0.call("cudaFreeAsync", Enqueues, |state, context| {
             state.spoil_captures()?;
             let stream = state.resolve(context, stream)?;
+            if crate::os::background::is_on() && !state.streams[&stream].private {
+                state.violate(super::ViolationKind::FreedInBackground, stream.0);
+            }
             if address != 0 && state.admit(stream)? {
                 let claim = state.accept_free(address, true)?;
                 state.push(stream, Work::Free(claim));

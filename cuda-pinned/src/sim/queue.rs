@@ -68,6 +68,8 @@ pub(super) struct SimStream {
     pub context: RawContext,
     /// By a call, unlike a context's default streams.
     pub created: bool,
+    /// Created in the background, so that no user can be capturing on it.
+    pub private: bool,
     pub closed: bool,
     pub capture: Option<Capture>,
     work: VecDeque<Work>,
@@ -97,6 +99,7 @@ impl State {
         let queue = SimStream {
             context,
             created,
+            private: created && crate::os::background::is_on(),
             closed: false,
             capture: None,
             work: VecDeque::new(),

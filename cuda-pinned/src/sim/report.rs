@@ -85,6 +85,9 @@ pub enum ViolationKind {
     ReleasedUnderTexture,
     /// A stream, event or context was used that had been destroyed or is another machine's.
     UnknownHandle,
+    /// A destructor that ran in the background freed memory on a stream that it had not created.
+    /// The real driver crashes if another thread begins or ends a capture there just then.
+    FreedInBackground,
 }
 
 impl fmt::Display for Violation {
@@ -95,6 +98,7 @@ impl fmt::Display for Violation {
             ViolationKind::UsedBeforeAllocation => "was used before its allocation's turn",
             ViolationKind::ReleasedUnderTexture => "was released before its texture object",
             ViolationKind::Captured => "was given work while capturing",
+            ViolationKind::FreedInBackground => "was given a free by a background thread",
             ViolationKind::UnknownHandle => "is not a live handle",
         };
         write!(f, "{:#x} {what}", self.address)

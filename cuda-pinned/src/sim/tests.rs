@@ -246,3 +246,17 @@ fn an_injected_failure_can_leave_work_in_flight_and_sets_the_last_error() -> Sta
     assert_eq!(sim.0.lock().script.calls("cudaEventQuery"), 2);
     Ok(())
 }
+
+#[test]
+fn a_background_free_on_somebody_else_s_stream_is_reported() -> Status {
+    let sim = start(Sim::builder());
+    // SAFETY: the streams are live, and nothing uses the memory.
+    let free_on = |stream| unsafe { sim.device_free_async(sim.device_alloc(8)?, stream) };
+    let theirs = sim.stream_create()?;
+    free_on(theirs)?;
+    crate::os::background::run(|| sim.stream_create().and_then(free_on).unwrap());
+    assert_eq!(violations(&sim), []);
+    crate::os::background::run(|| free_on(theirs).unwrap());
+    assert_eq!(violations(&sim), [ViolationKind::FreedInBackground]);
+    Ok(())
+}

@@ -18,6 +18,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
+use crate::os::background;
 use crate::os::backoff::{Backoff, LONGEST_SLEEP};
 use crate::os::process::unless_exiting;
 use crate::sync::{Condvar, Mutex, MutexGuard, contain, lock, pause, thread, unpoisoned};
@@ -346,7 +347,7 @@ impl<F: Fence> Completion<F> {
         let this = Arc::clone(self);
         thread::Builder::new()
             .name(name.into())
-            .spawn(move || run(&this))
+            .spawn(move || background::run(|| run(&this)))
             .is_ok()
     }
 
@@ -503,7 +504,7 @@ impl<F: Fence> Completion<F> {
             depends: false,
         });
         drop(state);
-        contain(|| drop(value));
+        background::run(|| contain(|| drop(value)));
         let mut state = lock(&self.state);
         if let Some(at) = state
             .releasing

@@ -1,26 +1,34 @@
 //! Making device buffers, which takes a stream to zero them.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
-use super::SubmitError;
-use super::{Event, Stream, Submission};
+use super::lifecycle::Kept;
+use super::{Event, Stream, Submission, SubmitError, per_thread};
 use crate::device::{Cuda, Device};
 use crate::error::{ErrorKind, Result};
-use crate::memory::{Backing, DeviceBuf, padded_for_device};
+use crate::memory::{Backing, DeviceBuf, DeviceMemory, padded_for_device};
+use crate::os::background;
 use crate::runtime::RawStream;
+use crate::sync::unpoisoned;
 
-/// From `cudaMallocAsync`.
+/// From `cudaMallocAsync`. Its free follows the work that its stream has when the last view goes.
+///
+/// If that drop is the end of it, the free goes on the stream itself. Otherwise any thread may
+/// come to free it, at any time. So the memory is kept past the stream's work, and then freed on
+/// a private stream.
 struct StreamOrdered {
     address: usize,
-    stream: Stream,
+    raw: RawStream,
+    /// The stream, for as long as the free may go there.
+    home: Mutex<Option<Stream>>,
     /// Behind the allocation and its zeroing.
     ready: Event,
-    in_graph: AtomicBool,
 }
 
 impl Backing for StreamOrdered {
     fn order_before(&self, cuda: &Cuda<'_>, stream: RawStream) -> Result<()> {
-        if stream == self.stream.raw() && self.stream.comes_after(&self.ready) {
+        let is_this_thread_s = || self.ready.place().0 == per_thread::queue_id(cuda.device());
+        if stream == self.raw && (stream != RawStream::PER_THREAD || is_this_thread_s()) {
             return Ok(());
         }
         // SAFETY: a submission asks, for its own stream, which it has entered.
@@ -29,32 +37,44 @@ impl Backing for StreamOrdered {
 
     fn prepare_for_graph(&self) -> Result<()> {
         // On the CPU, since a capture cannot wait for an event from outside it.
-        self.ready.wait()?;
-        self.in_graph.store(true, Relaxed);
-        Ok(())
+        self.ready.wait()
+    }
+
+    fn counts_views(&self) -> bool {
+        true
+    }
+
+    fn last_view_gone(&self, memory: &Arc<DeviceMemory>, is_released_now: bool) {
+        let Some(home) = unpoisoned(self.home.lock()).take() else {
+            return;
+        };
+        if is_released_now && !background::is_on() && home.enter().is_ok() {
+            *unpoisoned(self.home.lock()) = Some(home);
+        } else {
+            let mut kept = Kept::default();
+            kept.add(memory.clone(), memory.bytes);
+            home.keep_past_its_work(kept);
+        }
     }
 
     fn release(&mut self, device: &Device) -> Result<()> {
-        // A graph lets go at any moment, and the stream may well be capturing its successor.
-        if *self.in_graph.get_mut() {
-            // SAFETY: `cudaFree` takes stream-ordered memory that no work uses, as none does here.
-            return device
-                .enter()?
-                .call("cudaFree", |rt| unsafe { rt.device_free(self.address) });
-        }
-        // The thread that allocated may be gone, and this one's stream is none of our business. An
-        // allocation that has no event failed, and is freed by the call that made it.
-        let private;
-        let stream = if self.stream.is_per_thread() && self.ready.device().is_some() {
-            private = Stream::new(device)?;
-            private.wait_for(&self.ready)?;
-            &private
-        } else {
-            &self.stream
+        let stream = match unpoisoned(self.home.get_mut()) {
+            Some(home) => home.clone(),
+            None => {
+                let private = Stream::new(device)?;
+                private.wait_for(&self.ready)?;
+                private
+            }
         };
-        // SAFETY: `cudaMallocAsync` gave this address, no view or transfer is left, and the stream
-        // comes after the zeroing.
-        stream.enter()?.call("cudaFreeAsync", |rt| unsafe {
+        let cuda = stream.enter()?;
+        if !device.properties().has_memory_pools {
+            stream.synchronize_in(&cuda)?;
+            // SAFETY: there, another library's memory is from `cudaMalloc`, and nothing uses it.
+            return cuda.call("cudaFree", |rt| unsafe { rt.device_free(self.address) });
+        }
+        // SAFETY: the allocation is ours, no view or transfer is left, and the stream comes after
+        // `ready`.
+        cuda.call("cudaFreeAsync", |rt| unsafe {
             rt.device_free_async(self.address, stream.raw())
         })
     }
@@ -101,8 +121,9 @@ impl<T: Copy> DeviceBuf<T> {
     /// follows this library's transfers and loans but no other work: give it to your own kernels
     /// with [`Stream::lend`].
     ///
-    /// If the stream is capturing a graph when the memory is to be freed, it is leaked and counted.
-    /// Memory that a graph has used is the exception: it is freed at once, outside any stream.
+    /// The free follows whatever is on `stream` when the last view is dropped, and this library's
+    /// own uses on any stream or in any graph. If `stream` is capturing at that moment, the memory
+    /// stays until the next copy or `synchronize` through `stream` after the capture, or its drop.
     ///
     /// # Errors
     /// As [`zeroed`](Self::zeroed), [`ErrorKind::Capturing`], and [`ErrorKind::Unsupported`] on a
@@ -128,13 +149,29 @@ impl<T: Copy> DeviceBuf<T> {
         // SAFETY: the range is the allocation, and is freed on this stream, after the zeroing.
         let enqueued = unsafe { zero(&mut submission, address, bytes) };
         let ready = submission.finish(enqueued).map(|work| work.event);
-        let backing = StreamOrdered {
-            address,
-            stream: stream.clone(),
-            ready: ready.as_ref().map_or(Event::NONE, Event::clone),
-            in_graph: AtomicBool::new(false),
-        };
-        let buffer = Self::from_backing(device, (address, bytes), len, Some(Box::new(backing)));
+        let event = ready.as_ref().map_or(Event::NONE, Event::clone);
+        // SAFETY: the allocation is new. Without an event it is freed below, on its own stream.
+        let buffer = unsafe { Self::in_order_of(stream, (address, bytes), len, event) };
         ready.map(|_| buffer).map_err(SubmitError::into_error)
+    }
+
+    /// # Safety
+    /// `memory` is an allocation, with room for `len` elements, that nothing else will free. It
+    /// exists, and its earlier uses have ended, once `stream` has passed `ready`.
+    pub(crate) unsafe fn in_order_of(
+        stream: &Stream,
+        memory: (usize, usize),
+        len: usize,
+        ready: Event,
+    ) -> Self {
+        // The thread of a per-thread stream may be gone by the time of the free.
+        let stays_home = !stream.is_per_thread() || ready.device().is_none();
+        let backing = StreamOrdered {
+            address: memory.0,
+            raw: stream.raw(),
+            home: Mutex::new(stays_home.then(|| stream.clone())),
+            ready,
+        };
+        Self::from_backing(stream.device(), memory, len, Some(Box::new(backing)))
     }
 }

@@ -115,10 +115,29 @@ impl_lend! {
 impl_cargo! {
     [T] &[T]: |_, _| 0;
     [T] &mut [T]: |_, _| 0;
-    [T] DeviceView<T>: |_, _| 0;
-    [T] DeviceBuf<T>: |_, _| 0;
     [T] &DeviceView<T>: |_, _| 0;
     [T] &DeviceBuf<T>: |_, _| 0;
+}
+
+impl<T> Cargo for DeviceView<T> {
+    fn cargo_bytes(&self, _: Token) -> usize {
+        0
+    }
+
+    fn park(&mut self, parking: &mut Parking) {
+        self.hold.give_up();
+        parking.add_unpooled();
+    }
+}
+
+impl<T> Cargo for DeviceBuf<T> {
+    fn cargo_bytes(&self, _: Token) -> usize {
+        0
+    }
+
+    fn park(&mut self, parking: &mut Parking) {
+        self.0.park(parking);
+    }
 }
 
 impl<L: Lend> Lend for Vec<L> {

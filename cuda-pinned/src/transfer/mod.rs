@@ -16,6 +16,7 @@ mod lend;
 mod lifecycle;
 #[cfg(all(test, loom))]
 mod models;
+mod overdue;
 mod owned;
 mod parking;
 mod per_thread;

@@ -104,6 +104,13 @@ impl Event {
         self.park_as(Parking::EMPTY, value, bytes);
     }
 
+    pub(super) fn park_kept(&self, kept: Kept) {
+        if !kept.is_empty() {
+            let bytes = kept.bytes;
+            self.park(kept, bytes);
+        }
+    }
+
     pub(super) fn park_as<T: Send + 'static>(&self, parking: Parking, value: T, bytes: usize) {
         let Some(device) = self.device() else { return };
         if let value @ Some(_) = device.leak_if_forked(value, bytes) {
@@ -133,10 +140,7 @@ impl Event {
 impl InFlight {
     /// Lets the work run on unwatched. The caller has seen to its host memory.
     pub fn detach(self) {
-        if !self.kept.is_empty() {
-            let bytes = self.kept.bytes;
-            self.event.park(self.kept, bytes);
-        }
+        self.event.park_kept(self.kept);
     }
 
     /// As [`detach`](Self::detach), for work that a loop repeats. It takes over from earlier work

@@ -1,11 +1,14 @@
 use std::ffi::c_void;
-use std::ptr;
 use std::sync::{Arc, Mutex};
+use std::{mem, ptr};
 
 use super::callback_thread::start_callback_thread;
+use super::lifecycle::Kept;
+use super::overdue::Overdue;
 use super::{Event, Outcome, SubmitError, per_thread};
 use crate::device::{Cuda, Device};
 use crate::error::{CudaError, Error, ErrorKind, Failed, Result, with_retries};
+use crate::os::background;
 use crate::runtime::{EventOptions, RawStream, Runtime};
 use crate::sync::unpoisoned;
 use crate::trace::impl_debug;
@@ -44,6 +47,7 @@ struct StreamHandle {
     id: u64,
     /// The number of events recorded. Held while recording, so that numbers follow stream order.
     recorded: Mutex<u64>,
+    overdue: Overdue,
     /// What keeps a wrapped stream alive, in a mutex that is never locked. `None` for our own.
     owner: Option<Mutex<Box<dyn Send>>>,
 }
@@ -117,6 +121,7 @@ impl Stream {
             raw,
             id: per_thread::new_queue_id(),
             recorded: Mutex::new(0),
+            overdue: Overdue::default(),
             owner: owner.map(Mutex::new),
         };
         Self {
@@ -148,8 +153,8 @@ impl Stream {
     pub fn synchronize(&self) -> Result<()> {
         let cuda = self.enter()?;
         match self.mode {
-            WaitMode::Spin => self.synchronize_in(&cuda),
-            WaitMode::Sleep => self.mark(&cuda, false)?.wait(),
+            WaitMode::Spin if !self.queue.overdue.is_waiting() => self.synchronize_in(&cuda),
+            _ => self.mark(&cuda, false)?.wait(),
         }
     }
 
@@ -217,18 +222,16 @@ impl Stream {
             timed,
             sleeps: self.mode == WaitMode::Sleep,
         };
-        Event::record(cuda, options, |event| {
-            // SAFETY: `self` keeps its handle live, and `Event::record` the event's.
-            let record = |rt: &dyn Runtime| unsafe { rt.event_record(event, self.raw()) };
-            if self.is_per_thread() {
-                cuda.call("cudaEventRecord", record)?;
-                return Ok(per_thread::next_place(self.device()));
-            }
-            let mut recorded = unpoisoned(self.queue.recorded.lock());
-            cuda.call("cudaEventRecord", record)?;
-            *recorded += 1;
-            Ok((self.queue.id, *recorded))
-        })
+        self.queue.mark(cuda, options)
+    }
+
+    /// Keeps `kept` until the stream has passed all the work that is on it now. It works during a
+    /// capture and in the background too, but not on the per-thread stream.
+    pub(super) fn keep_past_its_work(&self, kept: Kept) {
+        self.queue.overdue.add(kept);
+        if !background::is_on() {
+            _ = self.queue.settle_overdue();
+        }
     }
 
     /// Waits for an event of this stream that stands behind work on borrowed memory.
@@ -295,12 +298,68 @@ unsafe fn check_foreign(device: &Device, raw: RawStream) -> Result<()> {
     Ok(())
 }
 
+impl StreamHandle {
+    fn mark(&self, cuda: &Cuda<'_>, options: EventOptions) -> Result<Event> {
+        let place = |event| {
+            // SAFETY: `self` keeps its handle live, and `Event::record` the event's.
+            let record = |rt: &dyn Runtime| unsafe { rt.event_record(event, self.raw) };
+            if self.raw == RawStream::PER_THREAD {
+                cuda.call("cudaEventRecord", record)?;
+                return Ok(per_thread::next_place(&self.device));
+            }
+            let mut recorded = unpoisoned(self.recorded.lock());
+            cuda.call("cudaEventRecord", record)?;
+            *recorded += 1;
+            Ok((self.id, *recorded))
+        };
+        self.overdue
+            .settle_at(|| Event::record(cuda, options, place))
+    }
+
+    /// Records an event for what is overdue. On a lost context that needs none.
+    fn settle_overdue(&self) -> Result<()> {
+        let (timed, sleeps) = (false, false);
+        let marked = with_retries(|| {
+            let cuda = self.device.enter()?;
+            // SAFETY: `self` keeps its handle live.
+            unsafe { refuse_if_capturing(&cuda, self.raw) }?;
+            self.mark(&cuda, EventOptions { timed, sleeps })
+        });
+        match Outcome::of(marked.map(drop)) {
+            Outcome::Passed => {}
+            Outcome::Dead(_) => drop(self.overdue.take()),
+            Outcome::Unknown(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    /// The last chance for what is overdue. Nobody can be capturing on a stream of our own by now.
+    fn settle_or_leak_overdue(&self) {
+        let settled = if self.owner.is_some() && background::is_on() {
+            let message = "the last handle of another library's stream was dropped in the \
+                           background, before its stream-ordered memory could be freed";
+            Err(Error::new(ErrorKind::Unsupported, message))
+        } else {
+            self.settle_overdue()
+        };
+        if let Err(error) = settled {
+            let kept = mem::ManuallyDrop::new(self.overdue.take());
+            self.device
+                .report(kept.bytes, &error.with_bytes(kept.bytes));
+        }
+    }
+}
+
 impl Drop for StreamHandle {
     fn drop(&mut self) {
-        let Some(owner) = self.device.leak_if_forked(self.owner.take(), 0) else {
+        let parts = (self.owner.take(), mem::take(&mut self.overdue));
+        let Some(parts) = self.device.leak_if_forked(parts, 0) else {
             return;
         };
-        self.owner = owner;
+        (self.owner, self.overdue) = parts;
+        if self.overdue.is_waiting() {
+            self.settle_or_leak_overdue();
+        }
         if self.owner.is_none() {
             // SAFETY: `Stream::new` created it, and this was its last handle.
             let destroyed = self.device.call("cudaStreamDestroy", |rt| unsafe {

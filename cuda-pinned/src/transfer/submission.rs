@@ -116,14 +116,15 @@ impl<'a> Submission<'a> {
     pub(crate) fn view<T>(&mut self, view: &DeviceView<T>) -> Result<usize> {
         self.device()
             .require_own("the device memory", view.device())?;
-        if let Some(backing) = view.memory.backing.as_ref().filter(|_| !view.is_empty()) {
+        let memory = &view.hold.memory;
+        if let Some(backing) = memory.backing.as_ref().filter(|_| !view.is_empty()) {
             if self.is_recording() {
                 backing.prepare_for_graph()?;
             } else {
                 let raw = self.stream.raw();
                 backing.order_before(self.cuda()?, raw)?;
             }
-            self.keep(view.memory.clone(), view.memory.bytes);
+            self.keep(memory.clone(), memory.bytes);
         }
         Ok(view.device_address() as usize)
     }

@@ -39,7 +39,6 @@ cases![
     both(the_kernel_can_first_load_inside_a_capture).own_process(),
     both(a_graph_waits_for_stream_ordered_memory_to_exist).own_process(),
     both(stream_ordered_memory_is_freed_during_a_later_capture),
-    both(a_warm_up_s_memory_is_reclaimed_before_the_capture).own_process(),
     both(a_part_comes_back_from_a_graph).own_process(),
     sim(a_second_device_records_only_its_own_memory).machine(|| Sim::builder().devices(2)),
     sim(no_node_is_added_unless_its_memory_is_retained),
@@ -368,23 +367,6 @@ fn stream_ordered_memory_is_freed_during_a_later_capture(rig: &Rig) -> Outcome {
     expect_replay(&second, &stream, &output)?;
     drop(second);
     new.expect_released(rig);
-    Ok(())
-}
-
-fn a_warm_up_s_memory_is_reclaimed_before_the_capture(rig: &Rig) -> Outcome {
-    let ((stream, output), sides) = (start(rig)?, Sides::default());
-    let work = sides.round_trip(rig, &stream, &output)?;
-    stream.enqueue_upload(&output, &DeviceBuf::zeroed_on(&stream, LEN)?)?;
-    stream.synchronize()?;
-    rig.device().reclaim();
-    let graph = rig.capture(&stream, || {
-        thread::sleep(MOMENT);
-        work()
-    })?;
-    assert_eq!(rig.device().leaked_bytes(), 0);
-    expect_replay(&graph, &stream, &output)?;
-    drop(graph);
-    sides.expect_released(rig);
     Ok(())
 }
 

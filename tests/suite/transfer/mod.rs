@@ -10,3 +10,4 @@ pub mod per_thread;
 pub mod raw_events;
 pub mod scopes;
 mod sides;
+pub mod stream_ordered;

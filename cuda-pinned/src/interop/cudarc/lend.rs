@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DevicePtrMut};
 
+use super::adopt::move_to_our_stream;
 use super::handles::home_beside;
 use super::ordering;
 use super::slices::{Pointer, Slice};
@@ -45,6 +46,7 @@ impl<T> Cargo for CudaSlice<T> {
     }
 
     fn park(&mut self, parking: &mut Parking) {
+        move_to_our_stream(self);
         parking.add_unpooled();
         parking.needs_context = true;
     }

@@ -4,6 +4,7 @@
 //! which changes nothing if they are made inside [`Device::enter`](crate::Device). And its guards
 //! and destructors store an error in the context, where the next call finds it and does nothing.
 
+mod adopt;
 mod capture;
 mod handles;
 mod host;

@@ -16,7 +16,7 @@ use crate::sync::unpoisoned;
 
 /// By context, stream and thread. A guard borrows its twin and tells nobody when it ends, so twins
 /// stay for good. One is two handles and no CUDA object, and serves whatever stream has them next.
-static TWINS: Mutex<BTreeMap<[usize; 3], &CudaStream>> = Mutex::new(BTreeMap::new());
+static TWINS: Mutex<BTreeMap<[usize; 3], &Arc<CudaStream>>> = Mutex::new(BTreeMap::new());
 
 /// A guard that waits for `stream`. Without one, cudarc's next call reports why.
 pub(super) fn guard(stream: &CudaStream) -> Option<SyncOnDrop<'_>> {
@@ -29,7 +29,8 @@ pub(super) fn guard(stream: &CudaStream) -> Option<SyncOnDrop<'_>> {
     Some(SyncOnDrop::sync_stream(twin))
 }
 
-fn twin(stream: &CudaStream) -> Result<&'static CudaStream, DriverError> {
+/// The context must be current.
+pub(super) fn twin(stream: &CudaStream) -> Result<&'static Arc<CudaStream>, DriverError> {
     // Its address tells live threads apart, and is used again after one has ended.
     thread_local!(static THREAD: u8 = const { 0 });
     let (theirs, handle) = (stream.context(), stream.cu_stream());
@@ -41,8 +42,7 @@ fn twin(stream: &CudaStream) -> Result<&'static CudaStream, DriverError> {
     if let Some(twin) = unpoisoned(TWINS.lock()).get(&key) {
         return Ok(twin);
     }
-    // Current already in cudarc's copies. `from_raw_context` would destroy a context that it
-    // failed to make so.
+    // `from_raw_context` would destroy a context that it failed to make current.
     // SAFETY: `stream` keeps the context live.
     unsafe { cudarc::driver::result::ctx::set_current(theirs.cu_ctx()) }?;
     // SAFETY: as above, and the result is never dropped, so it does not destroy the context.
@@ -50,7 +50,9 @@ fn twin(stream: &CudaStream) -> Result<&'static CudaStream, DriverError> {
         CudaContext::from_raw_context(theirs.ordinal(), theirs.cu_device(), theirs.cu_ctx())
     }?;
     mem::forget(Arc::clone(&context));
-    // SAFETY: the twin is used only by guards that borrow a live stream with these handles.
+    // SAFETY: nothing is allocated in this context, and a slice that is moved there is only dropped.
+    unsafe { context.disable_event_tracking() };
+    // SAFETY: the twin is used only while a stream with these handles is live.
     let twin = Box::leak(Box::new(unsafe { context.wrap_borrowed_stream(handle) }));
     Ok(unpoisoned(TWINS.lock()).entry(key).or_insert(twin))
 }

@@ -1,0 +1,22 @@
+//! Telling a user's own calls from what the library does behind their back.
+//!
+//! The driver crashes if one thread frees memory on a stream while another begins a capture on it.
+//! A user can keep their own calls apart from their captures, but not ours. So code that may run
+//! in the background asks here before it touches a user's stream.
+#![forbid(unsafe_code)]
+
+use std::cell::Cell;
+
+thread_local!(static IS_ON: Cell<bool> = const { Cell::new(false) });
+
+/// Whether this thread is one of the completion threads, or is doing their work in a reclaim.
+pub(crate) fn is_on() -> bool {
+    IS_ON.get()
+}
+
+/// Runs `work`, which does not unwind, as background work.
+pub(crate) fn run(work: impl FnOnce()) {
+    let was = IS_ON.replace(true);
+    work();
+    IS_ON.set(was);
+}
