@@ -21,6 +21,8 @@ mod transfer;
 fn main() -> std::process::ExitCode {
     harness::run(&[
         // One module a line.
+        #[cfg(target_os = "linux")]
+        device::forks::cases,
         device::neighbours::cases,
         #[cfg(target_os = "linux")]
         device::process::cases,

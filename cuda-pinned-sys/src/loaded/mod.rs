@@ -4,7 +4,8 @@ mod error;
 mod open;
 
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering};
 
 pub use error::LoadError;
 
@@ -114,12 +115,14 @@ impl Library {
     ///
     /// If no libcudart of a supported version loads. The error lists what was tried.
     pub fn load() -> Result<Self, LoadError> {
-        static CHOSEN: OnceLock<Library> = OnceLock::new();
-        if let Some(library) = CHOSEN.get() {
-            return Ok(*library);
+        // Not a `OnceLock`, which a child that is forked while it is being set would wait for.
+        static CHOSEN: AtomicPtr<Opened> = AtomicPtr::new(ptr::null_mut());
+        if CHOSEN.load(Ordering::Acquire).is_null() {
+            let (none, found) = (ptr::null_mut(), ptr::from_ref(open::search()?.0).cast_mut());
+            _ = CHOSEN.compare_exchange(none, found, Ordering::AcqRel, Ordering::Acquire);
         }
-        let library = open::search()?;
-        Ok(*CHOSEN.get_or_init(|| library))
+        // SAFETY: it has been set, by this thread or another, from a `&'static Opened`.
+        Ok(Self(unsafe { &*CHOSEN.load(Ordering::Acquire) }))
     }
 
     /// Loads one file. A bare name is looked for on the system's search path.

@@ -2,14 +2,14 @@
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use super::leases::Leases;
 use super::orphans::Orphans;
 use super::registry::Registry;
 use super::{Device, Extensions, Handle, State};
 use crate::error::{CudaError, Error, ErrorKind, Result};
-use crate::os::{self, process::Generation};
+use crate::os::{self, Lazy, process::Generation};
 use crate::runtime::cudart::Cudart;
 use crate::runtime::{Runtime, Status};
 use crate::sync::unpoisoned;
@@ -38,12 +38,10 @@ impl Backend {
     }
 
     pub(super) fn real() -> Result<Arc<Self>> {
-        static STARTED: OnceLock<Generation> = OnceLock::new();
-        static REAL: Mutex<Option<Arc<Backend>>> = Mutex::new(None);
-        STARTED
-            .get_or_init(Generation::current)
-            .refuse_if_forked()?;
-        let mut real = unpoisoned(REAL.lock());
+        static REAL: Lazy<Mutex<Option<Arc<Backend>>>> = Lazy::new();
+        let (starter, real) = REAL.inherited(Mutex::default);
+        starter.refuse_if_forked()?;
+        let mut real = unpoisoned(real.lock());
         if let Some(backend) = &*real {
             return Ok(Arc::clone(backend));
         }

@@ -14,7 +14,7 @@ use crate::os::process::{Generation, is_exiting};
 use crate::sync::unpoisoned;
 
 impl Generation {
-    pub(super) fn refuse_if_forked(self) -> Result<()> {
+    pub(crate) fn refuse_if_forked(self) -> Result<()> {
         if self.has_forked() {
             let message = "CUDA does not work in a forked child; start a new process instead";
             return Err(Error::new(ErrorKind::Forked, message));

@@ -3,22 +3,22 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::{absent_bytes, available_memory};
+use super::{Lazy, absent_bytes, available_memory};
 use crate::error::{Error, ErrorKind, Result};
 
 /// Replaces the estimate of free memory, which misses caches such as that of ZFS.
 const OVERRIDE: &str = "CUDA_PINNED_AVAILABLE_MEMORY";
 
-/// Bytes that threads have been granted and are still faulting in.
-static CLAIMED: AtomicUsize = AtomicUsize::new(0);
+/// Bytes that this process's threads have been granted and are still faulting in.
+static CLAIMED: Lazy<AtomicUsize> = Lazy::new();
 
 /// Leave to make memory resident. Without it, too large a request ends in an OOM kill.
-pub(crate) struct Claim(usize);
+pub(crate) struct Claim(Option<(&'static AtomicUsize, usize)>);
 
 impl Claim {
     pub fn new(bytes: usize) -> Result<Self> {
         let Some(room) = stated_room()?.or_else(available_memory) else {
-            return Ok(Self(0));
+            return Ok(Self(None));
         };
         // Page tables and the driver's own records grow with the range, and the process must
         // have something left to run in.
@@ -28,11 +28,12 @@ impl Claim {
                 .checked_add(needed)
                 .is_some_and(|sum| sum <= room.bytes)
         };
-        CLAIMED
+        let claimed = CLAIMED.own(AtomicUsize::default);
+        claimed
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |n| {
                 fits(n).then(|| n + bytes)
             })
-            .map(|_| Self(bytes))
+            .map(|_| Self(Some((claimed, bytes))))
             .map_err(|others| {
                 let free = room.bytes.saturating_sub(others);
                 let message = format!(
@@ -52,7 +53,7 @@ impl Claim {
             result => return result,
         }
         match absent_bytes(address, bytes) {
-            0 => Ok(Self(0)),
+            0 => Ok(Self(None)),
             absent => Self::new(absent),
         }
     }
@@ -60,7 +61,9 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        CLAIMED.fetch_sub(self.0, Ordering::Relaxed);
+        if let Some((claimed, bytes)) = self.0 {
+            claimed.fetch_sub(bytes, Ordering::Relaxed);
+        }
     }
 }
 

@@ -3,10 +3,9 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 
-use super::Room;
 use super::claim::stated_room;
+use super::{Lazy, Room};
 
 /// The file names of one version of the memory controller.
 struct Controller {
@@ -109,13 +108,12 @@ fn tightest(meminfo: &str, groups: &[Cgroup]) -> Option<Room> {
 
 /// The user's figure, or else the estimate. A bad figure is left for a claim to report.
 pub(crate) fn available_memory() -> Option<Room> {
-    static GROUPS: OnceLock<Vec<Cgroup>> = OnceLock::new();
+    static GROUPS: Lazy<Vec<Cgroup>> = Lazy::new();
     if let Ok(Some(room)) = stated_room() {
         return Some(room);
     }
     let read = |path| fs::read_to_string(path).unwrap_or_default();
-    let groups =
-        GROUPS.get_or_init(|| cgroups(Path::new("/sys/fs/cgroup"), &read("/proc/self/cgroup")));
+    let groups = GROUPS.own(|| cgroups(Path::new("/sys/fs/cgroup"), &read("/proc/self/cgroup")));
     tightest(&read("/proc/meminfo"), groups)
 }
 

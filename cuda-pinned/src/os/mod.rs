@@ -7,6 +7,7 @@ pub(crate) mod racy;
 pub(crate) mod team;
 
 mod claim;
+mod lazy;
 #[cfg(target_os = "linux")]
 mod limits;
 #[cfg(target_os = "linux")]
@@ -29,6 +30,7 @@ use std::num::NonZero;
 use std::ptr;
 
 pub(crate) use claim::{Claim, Room};
+pub(crate) use lazy::Lazy;
 #[cfg(target_os = "linux")]
 pub(crate) use {limits::*, linux::*, memfd::*, pages::*, populate::*, socket::*};
 

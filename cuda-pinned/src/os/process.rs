@@ -1,7 +1,6 @@
 //! `fork` and `exit`: the two moments after which the library must keep quiet.
 
 use std::io::Write;
-use std::sync::Once;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
@@ -9,22 +8,35 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 static EXITING: AtomicBool = AtomicBool::new(false);
 static BACKGROUND_STEPS: AtomicUsize = AtomicUsize::new(0);
 
+/// Forks are counted from the moment that the library is loaded. A handler that the first call
+/// registered would miss a `fork` that another thread had already begun.
+#[cfg(unix)]
+#[used]
+// SAFETY: the loader calls each entry of this section as a C function, which this is.
+#[cfg_attr(not(target_vendor = "apple"), unsafe(link_section = ".init_array"))]
+#[cfg_attr(
+    target_vendor = "apple",
+    unsafe(link_section = "__DATA,__mod_init_func")
+)]
+static COUNT_FORKS: extern "C" fn() = {
+    extern "C" fn in_child() {
+        FORKS.fetch_add(1, Ordering::Relaxed);
+        EXITING.store(false, Ordering::Relaxed);
+        BACKGROUND_STEPS.store(0, Ordering::Relaxed);
+    }
+    extern "C" fn at_load() {
+        // SAFETY: the handler touches only atomics, which is async-signal-safe.
+        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    }
+    at_load
+};
+
 /// Tells a process from its forked children, without a lock or a system call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Generation(u32);
 
 impl Generation {
     pub fn current() -> Self {
-        #[cfg(unix)]
-        {
-            extern "C" fn in_child() {
-                FORKS.fetch_add(1, Ordering::Relaxed);
-                BACKGROUND_STEPS.store(0, Ordering::Relaxed);
-            }
-            static WATCH: Once = Once::new();
-            // SAFETY: the handler touches two atomics, which is async-signal-safe.
-            WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
-        }
         Self(FORKS.load(Ordering::Relaxed))
     }
 
@@ -59,8 +71,10 @@ pub(crate) fn watch_exit() {
             std::thread::sleep(Duration::from_micros(200));
         }
     }
-    static WATCH: Once = Once::new();
-    WATCH.call_once(|| _ = atexit(at_exit));
+    static WATCHING: AtomicBool = AtomicBool::new(false);
+    if !WATCHING.swap(true, Ordering::Relaxed) {
+        atexit(at_exit);
+    }
 }
 
 pub(crate) fn is_exiting() -> bool {
@@ -69,9 +83,13 @@ pub(crate) fn is_exiting() -> bool {
 
 /// Runs a step of a background thread, which the exit waits for. `None` once the exit has begun.
 pub(crate) fn unless_exiting<R>(step: impl FnOnce() -> R) -> Option<R> {
+    let generation = Generation::current();
     BACKGROUND_STEPS.fetch_add(1, Ordering::SeqCst);
     let result = (!is_exiting()).then(step);
-    BACKGROUND_STEPS.fetch_sub(1, Ordering::SeqCst);
+    // A user's destructor may have forked, and a child's count starts at zero.
+    if !generation.has_forked() {
+        BACKGROUND_STEPS.fetch_sub(1, Ordering::SeqCst);
+    }
     result
 }
 

@@ -6,52 +6,42 @@
 //! No lock is held across the `fork`: another library's handler may be waiting for a thread that
 //! uses the pool. Instead, whoever takes a block from a marked slab unmarks the block first.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
 use super::state::{State, StateLock};
 use crate::memory::Allocation;
 use crate::os::backoff::patiently;
-use crate::os::process::{Generation, around_forks};
+use crate::os::{Lazy, process::around_forks};
 use crate::sync::unpoisoned;
 
 /// For all pools together. Each marked range adds up to two mappings, of the 65,530 that Linux
 /// allows by default, and the child keeps them.
 const MOST_RANGES: usize = 8192;
 
+#[derive(Default)]
 struct Pools {
-    generation: Generation,
     /// A pool takes itself out when it ends, so a handler never drops one.
     states: Mutex<Vec<Arc<StateLock>>>,
     forks_under_way: AtomicUsize,
 }
 
-static POOLS: OnceLock<Pools> = OnceLock::new();
-
-/// `None` in a child, where the lock may be held for ever.
-fn pools() -> Option<&'static Pools> {
-    POOLS.get().filter(|pools| !pools.generation.has_forked())
-}
+/// A child has a list of its own, since the lock of its parent's may be held for ever.
+static POOLS: Lazy<Pools> = Lazy::new();
 
 pub(super) fn enroll(state: &Arc<StateLock>) {
+    static WATCHING: AtomicBool = AtomicBool::new(false);
     if cfg!(loom) {
         return;
     }
-    POOLS.get_or_init(|| {
+    unpoisoned(POOLS.own(Pools::default).states.lock()).push(Arc::clone(state));
+    if !WATCHING.swap(true, Ordering::Relaxed) {
         around_forks(before_fork, after_fork);
-        Pools {
-            generation: Generation::current(),
-            states: Mutex::default(),
-            forks_under_way: AtomicUsize::new(0),
-        }
-    });
-    if let Some(pools) = pools() {
-        unpoisoned(pools.states.lock()).push(Arc::clone(state));
     }
 }
 
 pub(super) fn withdraw(state: &Arc<StateLock>) {
-    if let Some(pools) = pools() {
+    if let Some(pools) = POOLS.made_here() {
         unpoisoned(pools.states.lock()).retain(|other| !Arc::ptr_eq(other, state));
     }
 }
@@ -71,7 +61,7 @@ impl Pools {
 }
 
 extern "C" fn before_fork() {
-    if let Some(pools) = pools() {
+    if let Some(pools) = POOLS.made_here() {
         pools.forks_under_way.fetch_add(1, Ordering::Relaxed);
         let mut left = MOST_RANGES;
         pools.each(|state, sharers| left -= state.mark_free_ranges(left / sharers));
@@ -79,7 +69,7 @@ extern "C" fn before_fork() {
 }
 
 extern "C" fn after_fork() {
-    if let Some(pools) = pools() {
+    if let Some(pools) = POOLS.made_here() {
         // The first pool may have been made since `before_fork` looked.
         let forks = &pools.forks_under_way;
         _ = forks.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |n| n.checked_sub(1));

@@ -32,7 +32,7 @@ pub struct Foreign<'a> {
 
 impl Foreign<'_> {
     fn call<T>(self, name: &'static str, body: impl FnOnce(&mut Locked) -> Status<T>) -> Result<T> {
-        body(&mut self.machine.lock()).map_err(|code| Error::from_cuda(name, code))
+        body(&mut self.machine.lock_or_refuse()?).map_err(|code| Error::from_cuda(name, code))
     }
 
     /// `cudaGetLastError`: reads and clears this thread's last error.

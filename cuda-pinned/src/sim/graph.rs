@@ -149,7 +149,9 @@ struct Capturing<'a>(&'a Sim, RawStream);
 
 impl Drop for Capturing<'_> {
     fn drop(&mut self) {
-        self.0.machine.lock().leave_capture(self.1);
+        if !self.0.machine.is_forked() {
+            self.0.machine.lock().leave_capture(self.1);
+        }
     }
 }
 
@@ -165,7 +167,7 @@ impl Sim {
     /// The error of `work`, or [`CudaError::StreamCaptureInvalidated`] if a call spoiled the
     /// capture; either way it has ended. Also for the legacy stream, and as [`hold`](Self::hold).
     pub fn capture(&self, stream: &Stream, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        let mut state = self.machine.lock();
+        let mut state = self.machine.lock_or_refuse()?;
         let origin = self.admit(&mut state, stream)?;
         if stream.raw() == RawStream::LEGACY {
             let code = CudaError::StreamCaptureUnsupported;
@@ -187,7 +189,7 @@ impl Sim {
         work()?;
         mem::forget(capturing);
 
-        let mut state = self.machine.lock();
+        let mut state = self.machine.lock_or_refuse()?;
         if state.leave_capture(origin) {
             let code = CudaError::StreamCaptureInvalidated;
             return Err(Error::from_cuda("cudaStreamEndCapture", code));
@@ -211,7 +213,7 @@ impl Sim {
         ranges: &[Range<usize>],
         kernel: impl Fn() + Send + Sync + 'static,
     ) -> Result<()> {
-        let mut state = self.machine.lock();
+        let mut state = self.machine.lock_or_refuse()?;
         let context = self.context_of(&mut state, stream.device())?;
         let resolved = state.resolve(context, stream.raw());
         match resolved.and_then(|resolved| Ok((resolved, state.capture_origin(resolved)?))) {
@@ -248,7 +250,7 @@ impl Graph {
     ///
     /// If the stream is another device's, or for the reasons that [`Sim::hold`] gives.
     pub fn launch(&self, stream: &Stream) -> Result<()> {
-        let mut state = self.sim.machine.lock();
+        let mut state = self.sim.machine.lock_or_refuse()?;
         let stream = self.sim.admit(&mut state, stream)?;
         if state.streams[&stream].context != self.context {
             let message = "the graph was captured on another device than the stream's";

@@ -4,7 +4,6 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ops::{Deref, DerefMut};
-use std::process;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 
@@ -16,7 +15,8 @@ use super::image::Texture;
 use super::memory::Memory;
 use super::queue::{self, Event, SimStream};
 use super::report::Violation;
-use crate::error::CudaError;
+use crate::error::{CudaError, Result};
+use crate::os::process::Generation;
 use crate::runtime::image::RawTexture;
 use crate::runtime::{RawContext, RawEvent, RawStream, Status};
 
@@ -30,7 +30,7 @@ pub(super) struct Machine {
     state: Mutex<State>,
     /// Signalled when work ends, a hold is released, a context dies or a stall is over.
     progress: Condvar,
-    process: u32,
+    generation: Generation,
 }
 
 #[derive(Default)]
@@ -76,15 +76,22 @@ impl Machine {
                 ..State::default()
             }),
             progress: Condvar::new(),
-            process: process::id(),
+            generation: Generation::current(),
         })
     }
 
     /// In a child the lock may be held by a thread that was not copied.
     pub fn is_forked(&self) -> bool {
-        process::id() != self.process
+        self.generation.has_forked()
     }
 
+    /// For a call that can report an error.
+    pub fn lock_or_refuse(self: &Arc<Self>) -> Result<Locked<'_>> {
+        self.generation.refuse_if_forked().map(|()| self.lock())
+    }
+
+    /// # Panics
+    /// In a forked child.
     pub fn lock(self: &Arc<Self>) -> Locked<'_> {
         Locked {
             machine: self,
@@ -93,6 +100,10 @@ impl Machine {
     }
 
     fn guard(&self) -> MutexGuard<'_, State> {
+        assert!(
+            !self.is_forked(),
+            "a forked child cannot use its parent's simulator; make a new one"
+        );
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

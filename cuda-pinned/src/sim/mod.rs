@@ -5,7 +5,9 @@
 //! CUDA would let pass in silence, such as memory released while a copy is queued on it. Device
 //! addresses are host addresses, so a closure can stand in for a kernel.
 //!
-//! It says nothing about speed, and the library never falls back on it.
+//! It says nothing about speed, and the library never falls back on it. A forked child can make a
+//! simulator of its own. Calls on its parent's give [`ErrorKind::Forked`], or panic if they return
+//! no `Result`.
 //!
 //! ```
 //! use cuda_pinned::sim::Sim;
@@ -106,7 +108,7 @@ impl Sim {
     /// The stream belongs to another machine or is capturing, or its device has faulted.
     pub fn hold(&self, stream: &Stream) -> Result<Hold> {
         let gate = Arc::new(Marker::default());
-        let mut state = self.machine.lock();
+        let mut state = self.machine.lock_or_refuse()?;
         let stream = self.admit(&mut state, stream)?;
         state.push(stream, Work::Wait(gate.clone()));
         Ok(Hold {
@@ -139,7 +141,7 @@ impl Sim {
         ranges: &[Range<usize>],
         kernel: impl FnOnce() + Send + 'static,
     ) -> Result<()> {
-        let mut state = self.machine.lock();
+        let mut state = self.machine.lock_or_refuse()?;
         let stream = self.admit(&mut state, stream)?;
         let work = state.kernel(stream, ranges, Box::new(kernel));
         state.push(stream, work);
@@ -190,6 +192,8 @@ impl Sim {
     /// What is live now and what has gone wrong so far, after releasing the memory of dropped
     /// transfers that have finished. It does not wait for streams: see [`settle`](Self::settle).
     pub fn report(&self) -> Report {
+        // First, so that a forked child panics before it can wait for one of the library's locks.
+        drop(self.machine.lock());
         crate::transfer::reclaim(&self.backend);
         let mut spare = HashSet::new();
         for device in self.backend.opened() {

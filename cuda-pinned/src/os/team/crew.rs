@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::placement::{Cpus, MemoryPolicy};
 use super::queue::TaskQueue;
-use super::{Help, micros};
+use super::{Help, is_forked, micros};
 use crate::runtime::OsCalls;
 use crate::sync::unpoisoned;
 
@@ -139,7 +139,7 @@ impl Crew {
         let mut rest = 0;
         loop {
             self.work(index, &mut rest);
-            if !worker.sleep(self.linger) {
+            if is_forked() || !worker.sleep(self.linger) {
                 return;
             }
         }
@@ -147,7 +147,8 @@ impl Crew {
 
     /// Takes tasks until none has come for a while. `rest` is how long it last rested.
     fn work(&self, index: usize, rest: &mut u64) {
-        let is_wanted = || index < self.wanted.load(Ordering::Relaxed);
+        // A task may have forked, and the other tasks are the parent's to run.
+        let is_wanted = || index < self.wanted.load(Ordering::Relaxed) && !is_forked();
         let mut last_task = micros();
         loop {
             self.present.fetch_add(1, Ordering::Relaxed);

@@ -13,7 +13,7 @@ use std::marker::PhantomData;
 use std::mem;
 use std::panic::resume_unwind;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use crew::Crew;
@@ -21,6 +21,7 @@ pub(crate) use placement::Cpus;
 use placement::MemoryPolicy;
 use queue::{CAPACITY, TaskGroup};
 
+use super::Lazy;
 use super::backoff::Backoff;
 use super::process::Generation;
 use crate::runtime::OsCalls;
@@ -43,21 +44,28 @@ const STUCK: u64 = 100;
 
 /// Microseconds since some moment in the past.
 fn micros() -> u64 {
-    CREWS.began.elapsed().as_micros() as u64
+    crews().1.began.elapsed().as_micros() as u64
 }
 
 struct Crews {
     /// Each with whether a job has it.
     all: Mutex<Vec<(Arc<Crew>, bool)>>,
     began: Instant,
-    generation: Generation,
 }
 
-static CREWS: LazyLock<Crews> = LazyLock::new(|| Crews {
-    all: Mutex::default(),
-    began: Instant::now(),
-    generation: Generation::current(),
-});
+/// The crews, and the process that their workers are in.
+fn crews() -> &'static (Generation, Crews) {
+    static CREWS: Lazy<Crews> = Lazy::new();
+    CREWS.inherited(|| Crews {
+        all: Mutex::default(),
+        began: Instant::now(),
+    })
+}
+
+/// A child has none of the workers, and their locks may be held there for ever.
+fn is_forked() -> bool {
+    crews().0.has_forked()
+}
 
 impl Crews {
     fn borrow(&self, help: &Help) -> Arc<Crew> {
@@ -135,11 +143,11 @@ pub(crate) fn with_team<'env, R>(
     help: Help,
     lead: impl FnOnce(&mut Team<'env>) -> R,
 ) -> R {
-    let helped = help.workers > 0 && !CREWS.generation.has_forked();
+    let helped = help.workers > 0 && !is_forked();
     let mut team = Team {
         runtime,
         help,
-        crew: helped.then(|| CREWS.borrow(&help)),
+        crew: helped.then(|| crews().1.borrow(&help)),
         open: VecDeque::new(),
         retired: 0,
         next_share: 0,
@@ -157,10 +165,10 @@ impl<'env> Team<'env> {
         let Some(crew) = &self.crew else { return };
         let now = micros();
         crew.last_post.store(now, Relaxed);
-        if now >= self.next_share {
+        if now >= self.next_share && !is_forked() {
             let workers = self.help.workers;
             let threads = self.help.cpus.count().max(workers + 1);
-            let share = threads / (CREWS.others_active(crew, now) + 1);
+            let share = threads / (crews().1.others_active(crew, now) + 1);
             crew.call(workers.min(share.saturating_sub(1)), &self.help);
             self.next_share = now + ACTIVE / 2;
         }
@@ -178,7 +186,9 @@ impl<'env> Team<'env> {
 
     /// Gets the workers ready for tasks that are about to come.
     pub fn wake(&mut self) {
-        if let Some(crew) = &self.crew {
+        if let Some(crew) = &self.crew
+            && !is_forked()
+        {
             crew.wake();
             self.may_start = self.may_start && crew.start(self.runtime);
         }
@@ -255,7 +265,7 @@ impl<'env> Team<'env> {
 impl Drop for Team<'_> {
     fn drop(&mut self) {
         let Some(crew) = &self.crew else { return };
-        if CREWS.generation.has_forked() {
+        if is_forked() {
             // The workers are gone, perhaps in the middle of a task.
             return mem::forget(mem::take(&mut self.open));
         }
@@ -264,7 +274,7 @@ impl Drop for Team<'_> {
         while !self.open.iter().all(|batch| batch.is_done()) {
             backoff.wait_in_place();
         }
-        CREWS.give_back(crew);
+        crews().1.give_back(crew);
         // A panic that nobody came to hear of has a user's destructor.
         self.open
             .drain(..)
