@@ -6,7 +6,9 @@ use std::task::Waker;
 use std::time::Duration;
 use std::{fs, process};
 
-use cuda_pinned::{DeviceBuf, ErrorKind, Stream, WaitMode, alloc, register};
+use cuda_pinned::{
+    AllocOptions, DeviceBuf, ErrorKind, SharedMemory, Stager, Stream, WaitMode, alloc, register,
+};
 use cuda_pinned_rig::Rig;
 
 use crate::fixture::{
@@ -21,6 +23,8 @@ cases![
     both(exit_with_work_in_flight_is_silent).exits(Exit::silent),
     both(a_drop_in_an_exit_handler_is_silent).exits(Exit::silent),
     both(idle_threads_end_and_come_back).own_process(),
+    both(jobs_of_rising_size_share_their_workers).own_process(),
+    both(jobs_that_move_to_other_cpus_leave_no_workers_behind).own_process(),
     both(sleeping_waits_leave_the_cpu_alone),
     sim(a_variable_overrides_the_estimate_of_free_memory).own_process(),
 ];
@@ -119,13 +123,61 @@ fn a_drop_in_an_exit_handler_is_silent(rig: &Rig) -> Outcome {
     process::exit(0)
 }
 
-fn background_threads() -> usize {
+fn threads_named(wanted: &[&str]) -> usize {
     let tasks = fs::read_dir("/proc/self/task").unwrap().flatten();
     let names = tasks.filter_map(|task| fs::read_to_string(task.path().join("comm")).ok());
     // The kernel keeps 15 bytes of a name.
-    names
-        .filter(|name| ["cuda-pinned-wat", "cuda-pinned-fre"].contains(&name.trim()))
-        .count()
+    names.filter(|name| wanted.contains(&name.trim())).count()
+}
+
+fn background_threads() -> usize {
+    threads_named(&["cuda-pinned-wat", "cuda-pinned-fre"])
+}
+
+fn workers() -> usize {
+    threads_named(&["cuda-pinned-wor"])
+}
+
+fn jobs_of_rising_size_share_their_workers(rig: &Rig) -> Outcome {
+    const THREADS: usize = 48;
+    let (gpu, bytes) = (rig.device(), vec![1u8; THREADS << 16]);
+    let stager = Stager::builder(gpu).threads(THREADS).build()?;
+    let (stream, dev) = (
+        Stream::new(gpu)?,
+        DeviceBuf::<u8>::zeroed(gpu, bytes.len())?,
+    );
+    for len in (32..=THREADS).map(|parts| parts << 16) {
+        stager.upload(&stream, &bytes[..len], dev.slice(..len)?)?;
+    }
+    assert!(read(&stream, &dev)? == bytes);
+    eventually(|| (1..THREADS).contains(&workers()));
+    Ok(())
+}
+
+fn jobs_that_move_to_other_cpus_leave_no_workers_behind(_: &Rig) -> Outcome {
+    // SAFETY: zeroes are an empty set, and each call keeps within the size that it is told.
+    let cpus = unsafe {
+        let mut set = std::mem::zeroed();
+        assert_eq!(
+            libc::sched_getaffinity(0, size_of_val(&set), &raw mut set),
+            0
+        );
+        Vec::from_iter((0..1024).filter(|&cpu| libc::CPU_ISSET(cpu, &set)))
+    };
+    for &cpu in cpus.iter().take(4) {
+        // Workers also get the main thread's CPUs, so that thread moves too.
+        for thread in [0, process::id() as libc::pid_t] {
+            // SAFETY: as above.
+            unsafe {
+                let mut set = std::mem::zeroed();
+                libc::CPU_SET(cpu, &mut set);
+                assert_eq!(libc::sched_setaffinity(thread, size_of_val(&set), &set), 0);
+            }
+        }
+        SharedMemory::create_with(4 << 20, &AllocOptions::new().threads(2))?;
+    }
+    eventually(|| workers() == 1);
+    Ok(())
 }
 
 fn idle_threads_end_and_come_back(rig: &Rig) -> Outcome {

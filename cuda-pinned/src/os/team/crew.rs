@@ -10,10 +10,15 @@ use std::time::Duration;
 use super::placement::{Cpus, MemoryPolicy};
 use super::queue::TaskQueue;
 use super::{Help, is_forked, micros};
+use crate::os::THREAD_LIMIT;
 use crate::runtime::OsCalls;
 use crate::sync::unpoisoned;
 
-// Times are in microseconds.
+/// How long workers sleep before they end: those of a crew that is kept, and those of any other.
+const LINGER_KEPT: Duration = Duration::from_secs(60);
+const LINGER: Duration = Duration::from_millis(200);
+
+// Other times are in microseconds.
 
 /// How long an idle worker stays awake. That bridges the end of one copy and the start of the next.
 const PATIENCE: u64 = 200;
@@ -47,9 +52,10 @@ struct Worker {
 pub(super) struct Crew {
     pub queue: TaskQueue,
     pub placement: (Cpus, MemoryPolicy),
+    /// Enough for any job. Only those that a job has wanted have threads.
     workers: Box<[Worker]>,
-    /// How long a worker sleeps before it ends.
-    linger: Duration,
+    /// Whether the next job is likely to get this crew, so that its workers should stay.
+    kept: AtomicBool,
     /// Workers from this index on take no tasks.
     wanted: AtomicUsize,
     /// Whether resting workers are wanted too, as they are for a long job.
@@ -61,12 +67,12 @@ pub(super) struct Crew {
 }
 
 impl Crew {
-    pub fn new(placement: (Cpus, MemoryPolicy), size: usize, linger: Duration) -> Self {
+    pub fn new(placement: (Cpus, MemoryPolicy)) -> Self {
         Self {
             queue: TaskQueue::new(),
             placement,
-            workers: (0..size).map(|_| Worker::default()).collect(),
-            linger,
+            workers: (1..THREAD_LIMIT).map(|_| Worker::default()).collect(),
+            kept: AtomicBool::new(false),
             wanted: AtomicUsize::new(0),
             urgent: AtomicBool::new(false),
             present: AtomicUsize::new(0),
@@ -74,8 +80,15 @@ impl Crew {
         }
     }
 
-    pub fn size(&self) -> usize {
-        self.workers.len()
+    pub fn keep(&self) {
+        self.kept.store(true, Ordering::Relaxed);
+    }
+
+    /// Undoes [`keep`](Self::keep), also for workers that are asleep.
+    pub fn let_go(&self) {
+        if self.kept.swap(false, Ordering::Relaxed) {
+            self.workers.iter().for_each(Worker::unpark);
+        }
     }
 
     /// Sets which workers are wanted, for a job whose share of the CPUs allows it `most`.
@@ -128,8 +141,7 @@ impl Crew {
     /// Having the workers wake each other measured no faster.
     pub fn wake(&self) {
         for (_, worker) in self.on_call().filter(|(_, w)| w.change(ASLEEP, AWAKE)) {
-            let thread = unpoisoned(worker.thread.lock()).clone();
-            thread.inspect(Thread::unpark);
+            worker.unpark();
         }
     }
 
@@ -139,7 +151,7 @@ impl Crew {
         let mut rest = 0;
         loop {
             self.work(index, &mut rest);
-            if is_forked() || !worker.sleep(self.linger) {
+            if is_forked() || !worker.sleep(&self.kept) {
                 return;
             }
         }
@@ -188,18 +200,28 @@ impl Worker {
         self.rests_until.load(Ordering::Relaxed) <= now
     }
 
+    fn unpark(&self) {
+        let thread = unpoisoned(self.thread.lock()).clone();
+        thread.inspect(Thread::unpark);
+    }
+
     fn change(&self, from: u8, to: u8) -> bool {
         let exchange =
             || (self.state).compare_exchange(from, to, Ordering::SeqCst, Ordering::SeqCst);
         self.state.load(Ordering::Relaxed) == from && exchange().is_ok()
     }
 
-    /// Returns `false` if nobody has woken it within `linger`, and it is to end. A task that is
+    /// Returns `false` if nobody has woken it in time, and it is to end. A task that is
     /// posted just before this is left to the leader, or to the next wake-up.
-    fn sleep(&self, linger: Duration) -> bool {
+    fn sleep(&self, kept: &AtomicBool) -> bool {
         let since = micros();
         self.state.store(ASLEEP, Ordering::SeqCst);
         while self.state.load(Ordering::SeqCst) == ASLEEP {
+            let linger = if kept.load(Ordering::Relaxed) {
+                LINGER_KEPT
+            } else {
+                LINGER
+            };
             match linger.checked_sub(Duration::from_micros(micros() - since)) {
                 Some(left) => thread::park_timeout(left),
                 None if self.change(ASLEEP, ABSENT) => return false,
@@ -216,7 +238,7 @@ mod tests {
 
     /// How many of 15 workers a job gets while the first `resting` of them rest.
     fn called(resting: usize, long: bool, crowded_workers: usize) -> usize {
-        let crew = Crew::new(Default::default(), 15, Duration::ZERO);
+        let crew = Crew::new(Default::default());
         for worker in &crew.workers[..resting] {
             worker.rests_until.store(u64::MAX, Ordering::Relaxed);
         }

@@ -14,7 +14,7 @@ use std::mem;
 use std::panic::resume_unwind;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use crew::Crew;
 pub(crate) use placement::Cpus;
@@ -29,10 +29,6 @@ use crate::sync::{contain, unpoisoned};
 
 /// The most tasks in one batch.
 pub(crate) const MOST_TASKS: usize = CAPACITY / 4;
-
-/// How long workers sleep before they end: those of the earliest crew, and those of the crews
-/// that jobs at the same time have added.
-const LINGER: [Duration; 2] = [Duration::from_secs(60), Duration::from_millis(200)];
 
 /// A job that has posted within this many microseconds has a claim to a share of the CPUs.
 const ACTIVE: u64 = 2000;
@@ -70,19 +66,23 @@ fn is_forked() -> bool {
 impl Crews {
     fn borrow(&self, help: &Help) -> Arc<Crew> {
         let placement = (help.cpus, MemoryPolicy::of_this_thread());
-        let suits = |crew: &Crew| crew.placement == placement && crew.size() >= help.workers;
         let mut all = unpoisoned(self.all.lock());
-        if let Some((crew, lent)) = all.iter_mut().find(|(crew, lent)| !lent && suits(crew)) {
-            *lent = true;
-            return Arc::clone(crew);
+        let suits = |crew: &Crew| crew.placement == placement;
+        let found = all.iter().position(|(crew, lent)| !lent && suits(crew));
+        let index = found.unwrap_or_else(|| {
+            // Only this list still knows a crew whose workers have all ended.
+            all.retain(|(crew, _)| Arc::strong_count(crew) > 1);
+            // Those that are idle are in other places, and would pile up as jobs move on.
+            let idle = all.iter().filter(|(_, lent)| !lent);
+            idle.for_each(|(crew, _)| crew.let_go());
+            all.push((Arc::new(Crew::new(placement)), false));
+            all.len() - 1
+        });
+        if !all[..index].iter().any(|(crew, _)| suits(crew)) {
+            all[index].0.keep();
         }
-        // Only this list still knows a crew whose workers have all ended.
-        all.retain(|(crew, _)| Arc::strong_count(crew) > 1);
-        let linger = LINGER[usize::from(all.iter().any(|(crew, _)| suits(crew)))];
-        let size = help.workers.max(super::MOST_THREADS - 1);
-        let crew = Arc::new(Crew::new(placement, size, linger));
-        all.push((Arc::clone(&crew), true));
-        crew
+        all[index].1 = true;
+        Arc::clone(&all[index].0)
     }
 
     fn give_back(&self, crew: &Arc<Crew>) {
