@@ -77,8 +77,10 @@ impl Backend {
         devices.insert(ordinal, Arc::clone(&state));
         drop(devices);
         let device = self.handle(state);
-        device.unregister_orphans()?;
-        Ok(device)
+        match device.unregister_orphans() {
+            Err(error) if !error.ends_all_work() => Err(error),
+            _ => Ok(device),
+        }
     }
 
     /// The devices that have been opened.

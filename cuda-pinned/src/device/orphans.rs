@@ -1,14 +1,14 @@
-//! Registrations whose own context was lost, and whose memory could not be leaked.
+//! Pins whose own context was lost.
 //!
 //! Other devices still know such a range, and so does one that is opened later. Once its addresses
 //! were reused, their copies would succeed and use the old pages. So the first live device
-//! unregisters it.
+//! releases it. If none is open, owned memory is leaked, and a borrowed range waits here for one.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use super::Device;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::runtime::Location;
 use crate::sync::unpoisoned;
 
@@ -25,20 +25,27 @@ impl Device {
     /// The caller owns the registration, and no work in flight uses it.
     pub(crate) unsafe fn orphan(&self, start: usize, bytes: usize) -> Result<()> {
         unpoisoned(self.backend().orphans.0.lock()).insert(start, bytes);
-        let opened = self.backend().opened();
-        let mut others = opened.iter().filter(|&other| other != self);
-        others.try_for_each(Device::unregister_orphans)
+        self.through_a_survivor(Device::unregister_orphans)
+            .unwrap_or(Ok(()))
     }
 
-    /// Fails if this context is live and keeps one. If it is lost too, they wait for the next.
+    /// Runs `release` on the other open devices in turn, until one of them is live. `None` if none is.
+    pub(crate) fn through_a_survivor(
+        &self,
+        release: impl FnMut(&Device) -> Result<()>,
+    ) -> Option<Result<()>> {
+        let opened = self.backend().opened();
+        let mut results = opened.iter().filter(|&other| other != self).map(release);
+        results.find(|result| !result.as_ref().is_err_and(Error::ends_all_work))
+    }
+
+    /// After a failure the rest wait for the next device.
     pub(super) fn unregister_orphans(&self) -> Result<()> {
         let mut orphans = unpoisoned(self.backend().orphans.0.lock());
         while let Some((&start, &bytes)) = orphans.first_key_value() {
-            match self.unregister_orphan(start, bytes) {
-                Ok(()) => _ = orphans.remove(&start),
-                Err(error) if error.ends_all_work() => break,
-                Err(error) => return Err(error.at("a lost GPU left memory registered".into())),
-            }
+            self.unregister_orphan(start, bytes)
+                .map_err(|error| error.at("a lost GPU left memory registered".into()))?;
+            orphans.remove(&start);
         }
         Ok(())
     }

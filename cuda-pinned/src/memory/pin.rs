@@ -135,13 +135,24 @@ impl Pin {
         self.region.read_only
     }
 
-    /// After a failure the range is still pinned, and this can be called again.
+    /// If its context is lost, a portable pin is released through another open device. After a
+    /// failure the range is still pinned, and this can be called again.
     ///
     /// # Safety
     /// No work in flight has borrowed the pin's owner, and after a success the pin is dropped.
     pub unsafe fn release(&self) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.release_or(Err) }
+        let through_others = |error: Error| {
+            if !error.ends_all_work() || !self.region.portable {
+                return Err(error);
+            }
+            // SAFETY: the caller's promise, and `release_or` has waited for the pin's readers.
+            let release = |other: &Device| unsafe { self.release_in(other) };
+            self.device
+                .through_a_survivor(release)
+                .unwrap_or(Err(error))
+        };
+        // SAFETY: the caller's promise, and a portable pin that one device releases is gone for all.
+        unsafe { self.release_or(through_others) }
     }
 
     /// As [`release`](Self::release), for a registration of memory that cannot be leaked. If its
@@ -182,21 +193,9 @@ impl Pin {
         // Unlisted first: once it is released, another thread may pin the same address.
         backend.registry.remove(&self.region);
         let began = Instant::now();
-        let released = self.device.enter().and_then(|cuda| {
-            if self.driver_allocated {
-                // SAFETY: `allocate` made it, and the caller says that nothing uses it.
-                return cuda.call_for("cudaFreeHost", bytes, |rt| unsafe { rt.host_free(start) });
-            }
-            // SAFETY: `register` made it, and the caller and the wait show that nothing uses it.
-            cuda.call_for("cudaHostUnregister", bytes, |rt| unsafe {
-                rt.host_unregister(start)
-            })
-        });
-        match released {
-            // A reset of the context has done it already.
-            Err(error) if error.cuda() == Some(CudaError::HostMemoryNotRegistered) => {}
-            Err(error) => refused(error).inspect_err(|_| backend.registry.insert(&self.region))?,
-            Ok(()) => {}
+        // SAFETY: the caller and the wait show that nothing uses it.
+        if let Err(error) = unsafe { self.release_in(&self.device) } {
+            refused(error).inspect_err(|_| backend.registry.insert(&self.region))?;
         }
         drop(vacated);
         event!(
@@ -207,6 +206,24 @@ impl Pin {
             seconds = began.elapsed().as_secs_f64()
         );
         Ok(())
+    }
+
+    /// # Safety
+    /// No work uses the range, and the pin has not been released.
+    unsafe fn release_in(&self, device: &Device) -> Result<()> {
+        let (start, bytes, cuda) = (self.start(), self.bytes(), device.enter()?);
+        if self.driver_allocated {
+            // SAFETY: `allocate` made it, and the caller says that nothing uses it.
+            return cuda.call_for("cudaFreeHost", bytes, |rt| unsafe { rt.host_free(start) });
+        }
+        // SAFETY: `register` made it, and the caller says that nothing uses it.
+        match cuda.call_for("cudaHostUnregister", bytes, |rt| unsafe {
+            rt.host_unregister(start)
+        }) {
+            // A reset of the context has done it already.
+            Err(error) if error.cuda() == Some(CudaError::HostMemoryNotRegistered) => Ok(()),
+            result => result,
+        }
     }
 }
 

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use cuda_pinned::sim::{Failure, Sim};
 use cuda_pinned::{
-    CudaError, Device, Error, ErrorKind, Failed, MemoryKind, PinnedBuf, RegisterFlags, Result,
-    Stream, WaitMode, alloc, query, raw, register, with_registered_mut,
+    AllocOptions, CudaError, Device, Error, ErrorKind, Failed, MemoryKind, PinnedBuf, Pool,
+    RegisterFlags, Result, Stager, Stream, WaitMode, alloc, query, raw, register,
+    with_registered_mut,
 };
 use cuda_pinned_rig::Rig;
 
@@ -29,7 +30,8 @@ cases![
     both(after_a_fault_calls_fail_and_drops_are_counted).own_process(),
     sim(a_fault_leaves_no_borrowed_pin_for_an_open_device).machine(|| Sim::builder().devices(3)),
     sim(a_fault_leaves_no_borrowed_pin_for_a_later_device).machine(|| Sim::builder().devices(2)),
-    sim(a_fault_leaves_a_portable_owner_pinned)
+    sim(a_fault_leaves_no_owned_pin_for_an_open_device).machine(|| Sim::builder().devices(4)),
+    sim(a_pin_that_no_open_device_releases_after_a_fault_is_kept)
         .machine(|| Sim::builder().devices(2))
         .leaks(),
     sim(an_external_devices_error_ends_the_context),
@@ -261,13 +263,50 @@ fn a_fault_leaves_no_borrowed_pin_for_a_later_device(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn a_fault_leaves_a_portable_owner_pinned(rig: &Rig) -> Outcome {
-    let (_live, gone) = (sim(rig).device(1)?, Flag::default());
+fn a_fault_leaves_no_owned_pin_for_an_open_device(rig: &Rig) -> Outcome {
+    let (gpu, lost, live) = (rig.device(), sim(rig).device(1)?, sim(rig).device(3)?);
+    let (gone, pool) = (
+        Flag::default(),
+        Pool::builder(gpu).slab_size(1 << 20).build()?,
+    );
+    let (buffer, registered) = (alloc::<u8>(gpu, 100)?, register(gpu, values())?);
+    let dropped = (
+        register(gpu, Owner::new(gone.on_drop()))?,
+        register(gpu, Arc::<[u32]>::from(values()))?,
+        AllocOptions::new()
+            .driver_allocated(true)
+            .alloc::<u8>(gpu, 100)?,
+        pool.alloc::<u8>(100)?,
+        pool,
+        Stager::new(gpu)?,
+        #[cfg(target_os = "linux")]
+        (cuda_pinned::SharedMemory::create(1 << 20)?.pinning(gpu))
+            .part_size(256 << 10)
+            .run()?,
+    );
+    sim(rig).fault(&lost);
+    sim(rig).fault(gpu);
+    buffer.free()?;
+    assert_eq!(registered.unregister()?, values());
+    drop(dropped);
+    live.reclaim();
+    assert_eq!((sim(rig).report().pinned_bytes, gpu.leaked_bytes()), (0, 0));
+    assert!(gone.is_raised() && !sim(rig).foreign().has_context(2));
+    Ok(())
+}
+
+fn a_pin_that_no_open_device_releases_after_a_fault_is_kept(rig: &Rig) -> Outcome {
+    let gone = Flag::default();
     let registered = register(rig.device(), Owner::new(gone.on_drop()))?;
     sim(rig).fault(rig.device());
+    let registered = refused(registered.unregister(), ErrorKind::Cuda);
+    assert!(!sim(rig).foreign().has_context(1));
+    let _live = sim(rig).device(1)?;
+    fail_next(rig, &["cudaHostUnregister"], Failure::for_good);
     drop(registered);
     assert!(!gone.is_raised());
-    assert_eq!(sim(rig).report().pinned_bytes, BYTES);
+    let pinned = sim(rig).report().pinned_bytes;
+    assert_eq!((pinned, rig.device().leaked_bytes()), (BYTES, BYTES));
     Ok(())
 }
 
