@@ -44,8 +44,10 @@ impl State {
         self.default_streams.insert((context, thread), stream);
         if thread.is_some() {
             let machine = self.machine.clone();
-            // A thread that is ending already leaves its stream to the machine.
-            _ = STREAMS.try_with(|all| all.borrow_mut().push(ThreadStream { machine, context }));
+            let own =
+                |all: &RefCell<Vec<_>>| all.borrow_mut().push(ThreadStream { machine, context });
+            // A thread that is ending already has no destructor left to close its stream with.
+            self.queue(stream).ownerless = STREAMS.try_with(own).is_err();
         }
         stream
     }

@@ -71,6 +71,8 @@ pub(super) struct SimStream {
     /// Created in the background, so that no user can be capturing on it.
     pub private: bool,
     pub closed: bool,
+    /// Nobody will close it, so it has a thread only while it has work.
+    pub ownerless: bool,
     pub capture: Option<Capture>,
     work: VecDeque<Work>,
     pushed: u64,
@@ -101,6 +103,7 @@ impl State {
             created,
             private: created && crate::os::background::is_on(),
             closed: false,
+            ownerless: false,
             capture: None,
             work: VecDeque::new(),
             pushed: 0,
@@ -234,7 +237,7 @@ impl State {
             && self.alive(queue.context).is_ok()
     }
 
-    fn queue(&mut self, stream: RawStream) -> &mut SimStream {
+    pub fn queue(&mut self, stream: RawStream) -> &mut SimStream {
         let queue = self.streams.get_mut(&stream);
         queue.expect("a stream outlives its work")
     }
@@ -389,6 +392,10 @@ fn serve(machine: &Arc<Machine>, stream: RawStream, arrival: &Condvar) {
                 machine.wake();
             }
             None if queue.closed => break,
+            None if queue.ownerless => {
+                queue.arrival = None;
+                return;
+            }
             None => state.wait_on(arrival),
         }
     }

@@ -1,10 +1,11 @@
 //! The life of a Linux process: `fork`, `exit`, and threads that rest.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 use std::task::Waker;
 use std::time::Duration;
-use std::{fs, process};
+use std::{fs, process, thread};
 
 use cuda_pinned::{
     AllocOptions, DeviceBuf, ErrorKind, SharedMemory, Stager, Stream, WaitMode, alloc, register,
@@ -12,8 +13,8 @@ use cuda_pinned::{
 use cuda_pinned_rig::Rig;
 
 use crate::fixture::{
-    Flag, LEN, MOMENT, Owner, block_on, eventually, foreign_view, is_pending, kind, read, refused,
-    setup, values,
+    Flag, LEN, MOMENT, OnDrop, Owner, block_on, eventually, foreign_view, is_pending, kind, read,
+    refused, setup, values,
 };
 use crate::harness::{Exit, Outcome};
 
@@ -25,6 +26,7 @@ cases![
     both(idle_threads_end_and_come_back).own_process(),
     both(jobs_of_rising_size_share_their_workers).own_process(),
     both(jobs_that_move_to_other_cpus_leave_no_workers_behind).own_process(),
+    sim(a_stream_used_in_a_late_destructor_leaves_no_thread).own_process(),
     both(sleeping_waits_leave_the_cpu_alone),
     sim(a_variable_overrides_the_estimate_of_free_memory).own_process(),
 ];
@@ -194,6 +196,29 @@ fn idle_threads_end_and_come_back(rig: &Rig) -> Outcome {
         hold.release();
         eventually(|| gone.is_raised() && woken.is_raised());
     }
+    Ok(())
+}
+
+fn a_stream_used_in_a_late_destructor_leaves_no_thread(rig: &Rig) -> Outcome {
+    thread_local!(static LAST: Cell<Option<OnDrop<'static>>> = const { Cell::new(None) });
+    for _ in 0..8 {
+        let (stream, ran) = (Stream::per_thread(rig.device()), Flag::default());
+        let (late, flag) = (stream.clone(), ran.clone());
+        let use_twice = move || {
+            for _ in 0..2 {
+                late.record().unwrap().wait().unwrap();
+            }
+            flag.raise();
+        };
+        // Set before the simulator's own thread-local, and so destroyed after it.
+        let work = move || {
+            LAST.set(Some(OnDrop::new(use_twice)));
+            stream.record()?.wait()
+        };
+        thread::spawn(work).join().unwrap()?;
+        assert!(ran.is_raised());
+    }
+    eventually(|| threads_named(&["sim-stream"]) == 0);
     Ok(())
 }
 
