@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Write};
-use std::panic::resume_unwind;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::{mem, ptr, slice};
 
@@ -12,15 +12,15 @@ use super::blocks::StagingBlock;
 use super::chunk::{Cutter, Packing, Segment};
 use super::copy::CopyRange;
 use super::faults::Faults;
-use super::file::{self, Growing};
+use super::file::{self, Targets};
 use super::list::BoundPiece;
 use super::pipeline::{self, Chunk, IoFailure, Job, Pipeline, Schedule};
 use super::rows::Rows;
 use super::single::packing_of_memory;
 use super::tuning::Tuning;
-use crate::error::Result;
-use crate::os::{self, team::TaskGroupId};
-use crate::runtime::Direction;
+use crate::error::{Error, Result};
+use crate::os::{self, backoff::Backoff, team::TaskGroupId};
+use crate::runtime::{Direction, Runtime};
 use crate::transfer::{Event, Submission, Transfer};
 
 /// The most chunks that are requested and not yet emptied.
@@ -52,16 +52,16 @@ struct Requested {
     state: State,
     /// Its end, as a place in the job.
     end: usize,
-    /// Those that empty it.
-    tasks: TaskGroupId,
+    /// Those that empty it, once they are posted.
+    tasks: Option<TaskGroupId>,
 }
 
 /// The host's side of a download.
 struct Sinks<'env, 'w> {
     sinks: &'env [BoundPiece<Sink<'env>>],
     writers: &'env mut [Box<dyn Write + 'w>],
-    /// Set if workers write the job's files. Otherwise the leader does, in order.
-    growing: Option<&'env Growing<'env>>,
+    /// Workers write these if they have lanes. Otherwise the leader does, in order.
+    files: &'env Targets<'env>,
 }
 
 /// Runs a download. The data is there once it returns.
@@ -89,12 +89,11 @@ pub(super) unsafe fn run<'env>(
         Sink::File(file, offset) => Some((file, offset, piece.bytes)),
         _ => None,
     };
-    let done = Cell::new(0);
-    let growing = Growing::schedule(sinks.iter().map(in_a_file), &done);
-    let (cutter, threads) = match &growing {
-        Some(growing) => {
-            let cutter = Cutter::in_lanes(outlines, growing.lanes(), job.stager.threads);
-            (cutter, growing.threads())
+    let files = Targets::new(sinks.iter().map(in_a_file));
+    let (cutter, threads) = match &files.lanes {
+        Some(lanes) => {
+            let cutter = Cutter::in_lanes(outlines, lanes.clone(), job.stager.threads);
+            (cutter, files.threads())
         }
         None if sinks.iter().all(|piece| in_a_file(piece).is_some()) => (Cutter::new(outlines), 1),
         None => (Cutter::new(outlines), usize::MAX),
@@ -108,15 +107,39 @@ pub(super) unsafe fn run<'env>(
     let mut hosts = Sinks {
         sinks,
         writers,
-        growing: growing.as_ref(),
+        files: &files,
     };
     // Out here, so that on every way out the blocks go back only after the workers have left.
     let mut chunks = VecDeque::new();
-    pipeline::run(job, schedule, &done, |pipeline| {
+    pipeline::run(job, schedule, &Cell::new(0), |pipeline| {
         // SAFETY: the caller's promise, and `chunks` outlives the workers.
-        unsafe { lead(pipeline, &mut hosts, &mut chunks) }
+        let lead = || unsafe { lead(pipeline, &mut hosts, &mut chunks) };
+        let led = catch_unwind(AssertUnwindSafe(lead));
+        if files.lanes.is_some() && pipeline.stager.device().refuse_if_forked().is_ok() {
+            finish_writes(pipeline, &chunks);
+        }
+        led.unwrap_or_else(|panic| resume_unwind(panic))?;
+        (files.require_whole()).map_err(|error| Error::from_io("pwrite", error))
     })
     .unwrap_or_else(|panic| resume_unwind(panic))
+}
+
+/// Sees through the writes that a stopped job has handed out. Their files are longer already, and
+/// would be left with zeroes.
+fn finish_writes(pipeline: &mut Pipeline<'_, '_>, chunks: &VecDeque<Requested>) {
+    for Requested { chunk, tasks, .. } in chunks {
+        let (Some(tasks), mut backoff) = (*tasks, Backoff::new()) else {
+            return;
+        };
+        while !pipeline.team.is_done(tasks) {
+            if !pipeline.team.lend_a_hand() {
+                backoff.wait_in_place();
+            }
+        }
+        if !chunk.has_failed() {
+            pipeline.count(&chunk.segments);
+        }
+    }
 }
 
 /// The limit on the workers of a job of `bytes` on crowded CPUs. Writes and page faults have use
@@ -150,7 +173,8 @@ unsafe fn lead<'env>(
         Sink::Fresh(rows) => (piece.bytes, Some(rows.start as usize)),
         _ => (piece.bytes, None),
     });
-    let mut faults = Faults::new(pipeline.stager.device().runtime(), pieces);
+    let runtime = pipeline.stager.device().runtime();
+    let mut faults = Faults::new(runtime, pieces);
     while pipeline.cutter.peek().is_some() || !chunks.is_empty() {
         let mut moved = false;
         if chunks.len() < MOST_CHUNKS
@@ -169,11 +193,17 @@ unsafe fn lead<'env>(
         }
         // A thread that empties blocks alone first asks for the next, which then comes meanwhile.
         let asks_again = moved && chunks.len() < arrived + 2;
+        let mut earlier = chunks.iter().take(arrived);
+        let follows_in_its_file = (chunks.get(arrived))
+            .is_some_and(|next| earlier.any(|one| hosts.share_a_lane(&one.chunk, &next.chunk)));
         if let Some(next) = chunks.get_mut(arrived).filter(|_| !asks_again) {
             // What the leader writes cannot be taken back, so all before it is finished first.
             let is_in_turn = arrived == 0 || !hosts.leader_writes(&next.chunk);
             // A fault writes a zero, which must not land on what has been copied.
-            if is_in_turn && faults.are_done(pipeline.team, next.end) && next.receive()? {
+            let is_ready =
+                is_in_turn && faults.are_done(pipeline.team, next.end) && next.receive()?;
+            let has_room = is_ready && hosts.make_room(runtime, &next.chunk);
+            if has_room || (is_ready && !follows_in_its_file) {
                 let most = pipeline.stager.tuning.lagging_chunks;
                 lag = if arrived >= BEHIND || lag >= most {
                     lag + 1
@@ -181,11 +211,15 @@ unsafe fn lead<'env>(
                     0
                 };
                 // SAFETY: the chunk has arrived, and stays in `chunks` until its tasks are done.
-                next.tasks = unsafe { empty(pipeline, hosts, next, lag >= most) };
+                next.tasks = Some(unsafe { empty(pipeline, hosts, next, lag >= most, has_room) });
+                // A writer may have forked.
+                pipeline.stager.device().refuse_if_forked()?;
                 (arrived, moved) = (arrived + 1, true);
             }
         }
-        while arrived > 0 && pipeline.team.is_done(chunks[0].tasks) {
+        while let Some(tasks) = chunks.front().and_then(|oldest| oldest.tasks)
+            && pipeline.team.is_done(tasks)
+        {
             let Requested { chunk, state, .. } = chunks.pop_front().expect("it was just seen");
             if let State::Arrived(Some(block)) = state {
                 pipeline.held -= block.bytes;
@@ -205,7 +239,27 @@ unsafe fn lead<'env>(
 impl Sinks<'_, '_> {
     fn leader_writes(&self, chunk: &Chunk) -> bool {
         let sink = self.sinks[chunk.segments[0].piece].host;
-        self.growing.is_none() && matches!(sink, Sink::File(..) | Sink::Writer(_))
+        self.files.lanes.is_none() && matches!(sink, Sink::File(..) | Sink::Writer(_))
+    }
+
+    fn share_a_lane(&self, one: &Chunk, other: &Chunk) -> bool {
+        let (one, other) = (one.segments[0].piece, other.segments[0].piece);
+        self.files.lanes.is_some() && self.files.share_a_file(one, other)
+    }
+
+    /// Whether the chunk is for a file, and may be written beside that file's earlier ones.
+    fn make_room(&self, runtime: &dyn Runtime, chunk: &Chunk) -> bool {
+        let (first, bytes) = (
+            chunk.segments[0],
+            chunk.segments.last().map_or(0, Segment::end),
+        );
+        match self.sinks[first.piece].host {
+            Sink::File(_, start) if self.files.lanes.is_some() => {
+                let offset = start + first.offset as u64;
+                self.files.of(first.piece).make_room(runtime, offset, bytes)
+            }
+            _ => false,
+        }
     }
 }
 
@@ -253,11 +307,12 @@ unsafe fn request<'env>(
         chunk,
         state,
         end: pipeline.cutter.cut,
-        tasks: TaskGroupId::default(),
+        tasks: None,
     })
 }
 
-/// `lagging` says that the threads are too slow to afford demoting.
+/// `lagging` says that the threads are too slow to afford demoting. `has_room` is what
+/// [`Sinks::make_room`] said.
 ///
 /// # Safety
 /// As [`run`]. The chunk has arrived, and stays until its tasks are done or the workers have left.
@@ -266,6 +321,7 @@ unsafe fn empty<'env>(
     hosts: &mut Sinks<'env, '_>,
     Requested { chunk, state, .. }: &Requested,
     lagging: bool,
+    has_room: bool,
 ) -> TaskGroupId {
     let &State::Arrived(Some(StagingBlock { address: block, .. })) = state else {
         return TaskGroupId::default();
@@ -280,8 +336,8 @@ unsafe fn empty<'env>(
     let bytes = move |from: usize, to: usize| unsafe {
         slice::from_raw_parts(ptr::with_exposed_provenance::<u8>(block + from), to - from)
     };
-    match (sinks[first.piece].host, hosts.growing) {
-        (sink @ (Sink::Memory(_) | Sink::Fresh(_)), _) => {
+    match sinks[first.piece].host {
+        sink @ (Sink::Memory(_) | Sink::Fresh(_)) => {
             let copier = if lagging || matches!(sink, Sink::Fresh(_)) {
                 pipeline.stager.tuning.copier(Direction::Down, 0)
             } else {
@@ -300,11 +356,12 @@ unsafe fn empty<'env>(
                 unsafe { copier.copy(runs) };
             });
         }
-        (Sink::File(..), Some(growing)) => {
-            let ((file, start), chunk) = (growing.place(first.piece), Arc::clone(chunk));
+        Sink::File(file, start) if hosts.files.lanes.is_some() => {
+            let (target, chunk) = (hosts.files.of(first.piece), Arc::clone(chunk));
+            let place = (file, start + first.offset as u64);
             return pipeline.team.post(1, move |_| {
                 let all = bytes(0, chunk.segments.last().map_or(0, Segment::end));
-                if let Err((done, error)) = file.write(runtime, start + first.offset as u64, all) {
+                if let Err((done, error)) = target.write(runtime, place, all, has_room) {
                     let index = chunk.segments.partition_point(|one| one.end() <= done);
                     let (at, call) = ((index, done - chunk.segments[index].in_block), "pwrite");
                     chunk.fail(IoFailure { at, call, error });
@@ -321,7 +378,8 @@ unsafe fn empty<'env>(
         let (call, written) = match piece.host {
             Sink::File(file, start) => {
                 let place = (file, start + segment.offset as u64);
-                ("pwrite", file::write_at(runtime, place, bytes))
+                let target = hosts.files.of(segment.piece);
+                ("pwrite", target.write(runtime, place, bytes, false))
             }
             Sink::Writer(writer) => {
                 let is_last = segment.offset + segment.bytes == piece.bytes;

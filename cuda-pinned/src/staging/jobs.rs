@@ -225,7 +225,10 @@ impl<'a> UploadJob<'a> {
     pub fn run(&mut self) -> Result<()> {
         let (direct_io, mut readers) = (self.direct_io, mem::take(&mut self.readers));
         // SAFETY: the device memory is bound, and the slices are borrowed for `'a`.
-        (self.list).run(|job, pieces| unsafe { upload::run(job, pieces, &mut readers, direct_io) })
+        let ran = (self.list)
+            .run(|job, pieces| unsafe { upload::run(job, pieces, &mut readers, direct_io) });
+        drop(self.list.stager.device().leak_if_forked(readers, 0));
+        ran
     }
 }
 
@@ -325,7 +328,8 @@ impl<'a> DownloadJob<'a> {
     /// stays where it is, and a file that was opened to append is refused.
     ///
     /// On Linux, a job that only adds to the ends of files writes them on several threads. For
-    /// that to work within one file, open it both to read and to write.
+    /// that to work within one file, on ext4 or tmpfs, open it both to read and to write. A job
+    /// never shortens a file, and one that is truncated meanwhile is an error.
     pub fn file<T: Pod>(
         &mut self,
         source: impl DeviceSource<T> + 'a,
@@ -369,12 +373,16 @@ impl<'a> DownloadJob<'a> {
     /// # Errors
     /// As [`Stager::download`]; a bad piece refuses the whole job. [`ErrorKind::Io`] if a write
     /// fails, and [`ErrorKind::Cancelled`]. [`Error::transferred`] then says how many leading bytes
-    /// have arrived. Slices may hold some of the later ones too.
+    /// have arrived. Slices, and files that the job only adds to, may hold some later ones too.
     pub fn run(&mut self) -> Result<()> {
         let mut writers = mem::take(&mut self.writers);
         // SAFETY: the device memory is bound and holds valid elements, and the slices are borrowed
         // exclusively for `'a`.
-        (self.list).run(|job, pieces| unsafe { download::run(job, pieces, &mut writers) })
+        let ran =
+            (self.list).run(|job, pieces| unsafe { download::run(job, pieces, &mut writers) });
+        // A buffered writer that a child dropped would write the parent's bytes a second time.
+        drop(self.list.stager.device().leak_if_forked(writers, 0));
+        ran
     }
 }
 

@@ -15,6 +15,7 @@ use super::resources::Resources;
 use super::send::send;
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::backoff::Backoff;
+use crate::os::process::abort;
 use crate::os::team::{self, Help, TaskGroupId, Team};
 use crate::os::{HUGE_PAGE, SMALL_PAGE};
 pub use crate::progress::Progress;
@@ -355,6 +356,8 @@ impl<'env> Pipeline<'_, 'env> {
 
     fn return_borrows(&mut self) -> Result<()> {
         let borrowed = std::mem::take(&mut self.borrowed);
+        // The GPU uses the parent's memory, and none of a child's.
+        self.stager.device().refuse_if_forked()?;
         self.stream.wait_or_abort(&borrowed.event)
     }
 
@@ -371,10 +374,21 @@ impl<'env> Pipeline<'_, 'env> {
         chunk: &Arc<Chunk>,
         work: impl Fn(&Chunk, usize, Segment) + Send + Sync + 'env,
     ) -> TaskGroupId {
-        let chunk = Arc::clone(chunk);
+        let (chunk, device) = (Arc::clone(chunk), self.stager.device());
+        let leader = thread::current().id();
         self.team.post(chunk.parts.count, move |part| {
             for (index, segment) in chunk.parts.get(&chunk.segments, part..part + 1) {
-                work(&chunk, index, segment);
+                device.unless_forked(|| work(&chunk, index, segment));
+                if let Err(error) = device.refuse_if_forked() {
+                    if thread::current().id() == leader {
+                        return;
+                    }
+                    // The child has this thread alone, and so no caller to give the error to.
+                    abort(
+                        "a child that was forked on a worker thread returned from `fill`",
+                        &error,
+                    );
+                }
             }
             chunk.ended[part].store(true, Ordering::Release);
         })
@@ -392,11 +406,13 @@ impl<'env> Pipeline<'_, 'env> {
         Some((good, Error::from_io(call, error).at(place)))
     }
 
-    /// Counts segments as moved. Those of one piece come in order.
+    /// Counts segments as moved, but for those that follow missing bytes of their piece.
     pub fn count(&mut self, segments: &[Segment]) {
         let Tally { moved, whole, .. } = &mut self.tally;
         for segment in segments {
-            moved[segment.piece] += segment.bytes;
+            if moved[segment.piece] == segment.offset {
+                moved[segment.piece] += segment.bytes;
+            }
         }
         let outlines = self.cutter.outlines();
         while let Some(piece) = outlines.get(whole.0).filter(|p| p.bytes == moved[whole.0]) {
@@ -415,7 +431,7 @@ impl<'env> Pipeline<'_, 'env> {
         } else {
             self.backoff.wait_in_place();
         }
-        // The user's code may have forked, and a child has no workers to wait for.
+        // A `fill` function may have forked, and a child has no workers to wait for.
         self.stager.device().refuse_if_forked()
     }
 
@@ -428,6 +444,7 @@ impl<'env> Pipeline<'_, 'env> {
             return Ok(());
         }
         let verdict = watcher(Progress { done, total });
+        self.stager.device().refuse_if_forked()?;
         self.heard = (done, Some(Instant::now()));
         if verdict.is_break() && done < total {
             return Err(Error::new(ErrorKind::Cancelled, "the job was cancelled"));

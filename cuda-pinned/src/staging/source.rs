@@ -9,7 +9,7 @@ use super::chunk::{Outline, Packing, Segment};
 use super::copy::{Copier, CopyRange, demote};
 use super::file::{self, Mapping, Reopened, Shortfall};
 use super::rows::Rows;
-use crate::os::SMALL_PAGE;
+use crate::os::{SMALL_PAGE, process::Generation};
 use crate::runtime::Runtime;
 
 /// So much is zeroed, filled and demoted at a time, while it lies in the core's nearest cache.
@@ -63,6 +63,7 @@ impl Source<'_> {
             (Self::Fill(size, _, fill), _) => {
                 let (first, end) = (part.offset, part.offset + part.bytes);
                 let (end, step) = (end.div_ceil(*size), (FILL_STEP / size).max(1));
+                let process = Generation::current();
                 for first in (first.div_ceil(*size)..end).step_by(step) {
                     let to = block + part.in_block + (first * size - part.offset);
                     let len = step.min(end - first);
@@ -71,6 +72,9 @@ impl Source<'_> {
                         ptr::with_exposed_provenance_mut::<u8>(to).write_bytes(0, len * size)
                     };
                     fill(first, to, len);
+                    if process.has_forked() {
+                        break;
+                    }
                     demote(to, len * size);
                 }
             }

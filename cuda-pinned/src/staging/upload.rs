@@ -16,7 +16,7 @@ use super::pipeline::{self, Chunk, IoFailure, Job, Pipeline, Schedule};
 use super::single::packing_of_memory;
 use super::source::{Handle, Source, read_from};
 use crate::error::Result;
-use crate::os::team::TaskGroupId;
+use crate::os::team::{MOST_TASKS, TaskGroupId};
 use crate::runtime::Direction;
 use crate::trace::event;
 use crate::transfer::{Submission, Transfer};
@@ -27,6 +27,10 @@ const LONG_ROW: usize = 32 << 10;
 
 /// The most chunks that are cut and not yet sent.
 const MOST_FILLING: usize = 32;
+
+/// With more tasks than this, posting a chunk's could have to wait for room in the team's queue. A
+/// child that a `fill` function forked meanwhile would wait there for good.
+const MOST_POSTED: usize = 3 * MOST_TASKS;
 
 struct Filling<'a> {
     chunk: Arc<Chunk>,
@@ -131,7 +135,10 @@ unsafe fn lead<'env>(
         let may_cut = match pipeline.cutter.peek() {
             None => false,
             Some(Packing::Alone) => filling.is_empty(),
-            Some(_) => filling.len() < MOST_FILLING,
+            Some(_) => {
+                let posted: usize = filling.iter().map(|one| one.chunk.parts.count).sum();
+                filling.len() < MOST_FILLING && posted <= MOST_POSTED
+            }
         };
         if may_cut && let Some((chunk, block)) = pipeline.next_chunk()? {
             let tasks = TaskGroupId::default();
@@ -145,6 +152,8 @@ unsafe fn lead<'env>(
             let newest = filling.back_mut().expect("it was just added");
             // SAFETY: the chunk is new, and stays in `filling` until its tasks are done.
             newest.tasks = unsafe { fill(pipeline, hosts, newest) };
+            // A reader or a `fill` function may have forked.
+            pipeline.stager.device().refuse_if_forked()?;
             moved = true;
         } else if may_cut && sent.front().is_some_and(Transfer::is_done) {
             pipeline.held -= sent.pop_front().expect("it was just seen").wait()?.bytes;

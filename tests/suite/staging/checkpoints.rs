@@ -1,9 +1,12 @@
 //! Downloads to files, which several threads write.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::ops::ControlFlow;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
+use std::process::{Command, Stdio};
+use std::thread;
 
 use cuda_pinned::sim::Failure;
 use cuda_pinned::{DeviceBuf, ErrorKind, Progress, Result, Stager, Stream};
@@ -17,10 +20,15 @@ use crate::staging::{MIB, on_device};
 cases![
     both(several_files_are_written_in_one_job),
     sim(only_a_large_file_that_can_be_read_is_mapped),
+    sim(other_file_systems_are_not_mapped),
+    both(a_file_is_short_until_it_is_whole),
     both(a_stopped_job_leaves_what_it_counted),
-    both(a_stopped_job_keeps_what_others_wrote_before_its_range),
+    both(a_stopped_job_keeps_what_others_wrote),
+    both(a_cancelled_job_keeps_what_a_retry_saved),
     sim(a_full_disk_leaves_what_was_counted),
     both(a_file_that_is_truncated_meanwhile_is_an_error),
+    both(a_truncation_is_an_error_once_the_file_is_long_again),
+    both(truncating_a_file_that_is_finished_fails_the_job),
     both(a_stopped_job_leaves_the_rest_of_an_old_file),
 ];
 
@@ -39,6 +47,8 @@ const SEVERAL: &Pieces = &[
     (2, 9000, MIB),
     (3, 70_000, MIB),
 ];
+
+const BACKWARDS: &Pieces = &[(0, 5 * MIB, 4 * MIB), (0, 3, 5 * MIB - 3)];
 
 struct Saver {
     stager: Stager,
@@ -73,28 +83,67 @@ impl Saver {
         job.on_progress(watch).run()
     }
 
-    /// Requires the files to be as writing `done` bytes in order would have left them. The gap
-    /// before a file's first missing piece may be there too, since others may have written in it.
+    /// What a file holds once all its pieces are written.
+    fn whole(&self, file: usize, pieces: &Pieces) -> Vec<u8> {
+        let mut model = b"old".to_vec();
+        for &(_, offset, len) in pieces.iter().filter(|piece| piece.0 == file) {
+            model.resize(model.len().max(offset + len), 0);
+            model[offset..][..len].copy_from_slice(&self.bytes[LEN - len..]);
+        }
+        model
+    }
+
+    /// Requires each file to be the start of its whole self, and to have its share of `done` bytes.
     fn check(&self, files: &[File], pieces: &Pieces, done: Option<u64>) -> Outcome {
         let mut left = done.map_or(usize::MAX, |done| done as usize);
-        let mut models = vec![b"old".to_vec(); files.len()];
-        let mut stopped = vec![false; files.len()];
+        let mut least = vec![3; files.len()];
         for &(file, offset, len) in pieces {
-            let (model, written) = (&mut models[file], len.min(left));
-            let has_gap = !stopped[file] && files[file].metadata()?.len() == offset as u64;
-            stopped[file] |= written < len;
-            if written > 0 || has_gap {
-                model.resize(offset, 0);
-                model.extend_from_slice(&self.bytes[LEN - len..][..written]);
+            if left > 0 {
+                least[file] = least[file].max(offset + len.min(left));
             }
-            left -= written;
+            left = left.saturating_sub(len);
         }
-        for (index, (file, model)) in files.iter().zip(models).enumerate() {
-            data::compare(&contents(file)?, &model)
+        for (index, file) in files.iter().enumerate() {
+            let (found, mut model) = (contents(file)?, self.whole(index, pieces));
+            model.truncate(found.len().max(least[index]));
+            data::compare(&found, &model)
                 .map_err(|error| format!("file {index} after {done:?}: {error}"))?;
         }
         Ok(())
     }
+}
+
+fn file_system(file: &File) -> u32 {
+    // SAFETY: zeroes are a valid `statfs`, which the call overwrites.
+    unsafe {
+        let mut facts: libc::statfs = std::mem::zeroed();
+        assert_eq!(libc::fstatfs(file.as_raw_fd(), &raw mut facts), 0);
+        facts.f_type as u32
+    }
+}
+
+const EXT4: u32 = libc::EXT4_SUPER_MAGIC as u32;
+
+fn is_on_ext4_or_tmpfs(file: &File) -> bool {
+    [EXT4, libc::TMPFS_MAGIC as u32].contains(&file_system(file))
+}
+
+/// A progress function that calls `act` once, when `bytes` are done.
+fn once_at(bytes: usize, act: impl FnOnce()) -> impl FnMut(Progress) -> ControlFlow<()> {
+    let mut act = Some(act);
+    move |progress| {
+        if let Some(act) = act.take_if(|_| progress.done >= bytes as u64) {
+            act();
+        }
+        ControlFlow::Continue(())
+    }
+}
+
+#[track_caller]
+fn assert_truncated(ran: Result<()>) {
+    let error = ran.unwrap_err();
+    let is_named = error.to_string().contains("truncated");
+    assert!(error.kind() == ErrorKind::Io && is_named, "{error}");
 }
 
 fn files() -> io::Result<Vec<File>> {
@@ -121,7 +170,7 @@ fn two_handles() -> io::Result<[File; 2]> {
 
 fn several_files_are_written_in_one_job(rig: &Rig) -> Outcome {
     let saver = Saver::new(rig)?;
-    for pieces in [ONE, SEVERAL] {
+    for pieces in [ONE, SEVERAL, BACKWARDS] {
         let files = files()?;
         saver.save(&files, pieces, go_on)?;
         saver.check(&files, pieces, None)?;
@@ -133,27 +182,88 @@ fn several_files_are_written_in_one_job(rig: &Rig) -> Outcome {
 
 fn only_a_large_file_that_can_be_read_is_mapped(rig: &Rig) -> Outcome {
     let saver = Saver::new(rig)?;
-    let calls = || ["process_vm_readv", "pwrite"].map(|name| sim(rig).calls(name));
-    for (handle, len, mapped) in [(0, LEN, true), (1, LEN, false), (0, MIB, false)] {
-        let before = calls();
-        saver.save(&two_handles()?[handle..], &[(0, 3, len)], go_on)?;
-        assert_eq!(
-            [0, 1].map(|call| calls()[call] > before[call]),
-            [mapped, !mapped]
-        );
+    for (handle, len, suits) in [(0, LEN, true), (1, LEN, false), (0, MIB, false)] {
+        let (handles, before) = (two_handles()?, sim(rig).calls("process_vm_readv"));
+        saver.save(&handles[handle..], &[(0, 3, len)], go_on)?;
+        let was_mapped = sim(rig).calls("process_vm_readv") > before;
+        assert_eq!(was_mapped, suits && is_on_ext4_or_tmpfs(&handles[0]));
+    }
+    Ok(())
+}
+
+fn other_file_systems_are_not_mapped(rig: &Rig) -> Outcome {
+    let (saver, folder) = (Saver::new(rig)?, tempfile::tempdir()?);
+    // The mount is the shell's own, and ends with it when its input is closed.
+    let script = r#"mount -t ramfs none "$0" && printf old > "$0/file" && echo && read _"#;
+    let mut command = Command::new("unshare");
+    command
+        .args(["-Urm", "sh", "-c", script])
+        .arg(folder.path());
+    let Ok(mut shell) = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn() else {
+        eprintln!("there is no `unshare` here");
+        return Ok(());
+    };
+    let is_mounted = shell.stdout.take().unwrap().read(&mut [0])? == 1;
+    let path = format!("/proc/{}/root{}/file", shell.id(), folder.path().display());
+    let file = File::options().read(true).write(true).open(path);
+    shell.wait()?;
+    if !is_mounted {
+        eprintln!("nothing can be mounted here");
+        return Ok(());
+    }
+    let (files, before) = ([file?], sim(rig).calls("mmap"));
+    saver.save(&files, ONE, go_on)?;
+    assert_eq!(sim(rig).calls("mmap"), before);
+    saver.check(&files, ONE, None)
+}
+
+/// What can be seen of a file at any moment is what a killed process would leave.
+fn a_file_is_short_until_it_is_whole(rig: &Rig) -> Outcome {
+    let saver = Saver::new(rig)?;
+    for (pieces, handle) in [(ONE, 0), (ONE, 1), (BACKWARDS, 0), (BACKWARDS, 1)] {
+        let (handles, whole) = (two_handles()?, saver.whole(0, pieces));
+        let look = || {
+            if handles[0].metadata().unwrap().len() >= whole.len() as u64 {
+                // The end is read first, since it is written last.
+                for (index, part) in whole.chunks(MIB).enumerate().rev() {
+                    let (mut found, offset) = (vec![0; part.len()], (index * MIB) as u64);
+                    handles[0].read_exact_at(&mut found, offset).unwrap();
+                    data::compare(&found, part).unwrap();
+                }
+            }
+        };
+        let watch = |progress| {
+            look();
+            go_on(progress)
+        };
+        thread::scope(|threads| {
+            let job = threads.spawn(|| saver.save(&handles[handle..], pieces, watch));
+            while !job.is_finished() {
+                look();
+                thread::yield_now();
+            }
+            job.join().unwrap()
+        })?;
+        saver.check(&handles[..1], pieces, None)?;
     }
     Ok(())
 }
 
 fn a_stopped_job_leaves_what_it_counted(rig: &Rig) -> Outcome {
     let saver = Saver::new(rig)?;
-    for (pieces, after) in [(ONE, MIB), (SEVERAL, 0), (SEVERAL, 3 * MIB)] {
+    for (pieces, after) in [(ONE, MIB), (SEVERAL, 0), (SEVERAL, 3 * MIB), (BACKWARDS, 0)] {
         let cancelled = files()?;
         let error = saver
             .save(&cancelled, pieces, stop_after(after))
             .unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Cancelled);
         saver.check(&cancelled, pieces, error.transferred())?;
+        if pieces == ONE {
+            assert_eq!(
+                error.transferred(),
+                Some(cancelled[0].metadata()?.len() - 3)
+            );
+        }
 
         let (unwound, mut heard) = (files()?, 0);
         let panic = |progress: Progress| {
@@ -166,19 +276,37 @@ fn a_stopped_job_leaves_what_it_counted(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn a_stopped_job_keeps_what_others_wrote_before_its_range(rig: &Rig) -> Outcome {
-    let (saver, files) = (Saver::new(rig)?, files()?);
-    let neighbour = |progress| {
-        files[1].write_all_at(b"theirs", 100).unwrap();
-        stop_after(0)(progress)
-    };
-    let error = saver
-        .save(&files, &[(0, 3, LEN), (1, 5000, MIB)], neighbour)
-        .unwrap_err();
-    assert!(error.transferred() < Some(LEN as u64));
-    let left = contents(&files[1])?;
-    assert!(left.len() <= 5000 && left[100..].starts_with(b"theirs"));
+fn a_stopped_job_keeps_what_others_wrote(rig: &Rig) -> Outcome {
+    let saver = Saver::new(rig)?;
+    // Before the pieces, between them, in one that is never reached, and beyond them.
+    let pieces = &[(0, 5000, LEN), (0, 6000 + LEN, LEN)];
+    for offset in [100, 5500 + LEN, 2 * LEN, 3 * LEN] {
+        let files = files()?;
+        let neighbour = |progress| {
+            files[0].write_all_at(b"theirs", offset as u64).unwrap();
+            stop_after(0)(progress)
+        };
+        let error = saver.save(&files, pieces, neighbour).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Cancelled);
+        assert!(contents(&files[0])?[offset..].starts_with(b"theirs"));
+    }
     Ok(())
+}
+
+fn a_cancelled_job_keeps_what_a_retry_saved(rig: &Rig) -> Outcome {
+    let (stuck, retry, handles) = (Saver::new(rig)?, Saver::new(rig)?, two_handles()?);
+    let hold = rig.hold(&stuck.stream)?;
+    let give_up = |_| {
+        retry.save(&handles[1..], ONE, go_on).unwrap();
+        ControlFlow::Break(())
+    };
+    let error = stuck.save(&handles, ONE, give_up).unwrap_err();
+    hold.release();
+    assert_eq!(
+        (error.kind(), error.transferred()),
+        (ErrorKind::Cancelled, Some(0))
+    );
+    retry.check(&handles[..1], ONE, None)
 }
 
 fn a_full_disk_leaves_what_was_counted(rig: &Rig) -> Outcome {
@@ -194,10 +322,21 @@ fn a_full_disk_leaves_what_was_counted(rig: &Rig) -> Outcome {
             }
             let error = saver.save(&files, pieces, go_on).err();
             sim(rig).clear_failures();
-            assert!(injected.fired() || pieces == SEVERAL);
+            let is_mapped = pieces == ONE && is_on_ext4_or_tmpfs(&files[0]);
+            assert!(injected.fired() || !is_mapped);
             let code = error.as_ref().and_then(|error| error.io()?.raw_os_error());
             assert_eq!(code, pwrite.map(|_| libc::ENOSPC));
-            saver.check(&files, pieces, error.and_then(|error| error.transferred()))?;
+            let done = error.and_then(|error| error.transferred());
+            if let Some(done) = done.filter(|_| call == "process_vm_readv") {
+                // Room was made for bytes that could then be written in neither way.
+                let (file, whole) = (usize::from(pieces == SEVERAL), saver.whole(0, pieces));
+                let len = files[file].metadata()?.len() as usize;
+                assert!(len < saver.whole(file, pieces).len());
+                let good = 3 + pieces[0].2.min(done as usize);
+                data::compare(&contents(&files[0])?[..good], &whole[..good])?;
+            } else {
+                saver.check(&files, pieces, done)?;
+            }
         }
     }
     Ok(())
@@ -205,21 +344,43 @@ fn a_full_disk_leaves_what_was_counted(rig: &Rig) -> Outcome {
 
 fn a_file_that_is_truncated_meanwhile_is_an_error(rig: &Rig) -> Outcome {
     let saver = Saver::new(rig)?;
-    for handle in 0..2 {
-        let (handles, mut truncated) = (two_handles()?, false);
-        let truncate = |progress: Progress| {
-            if progress.done > 0 && !std::mem::replace(&mut truncated, true) {
-                handles[0].set_len(1).unwrap();
-            }
-            ControlFlow::Continue(())
-        };
-        let error = saver.save(&handles[handle..], ONE, truncate).unwrap_err();
-        assert!(
-            error.kind() == ErrorKind::Io && error.to_string().contains("truncated"),
-            "{error}"
-        );
-        assert_eq!(handles[0].metadata()?.len(), 1);
+    // A file that grows, one that is overwritten, and one that is both.
+    for (old, handle) in [3, LEN + 3, MIB]
+        .into_iter()
+        .flat_map(|old| [(old, 0), (old, 1)])
+    {
+        for after in [0, 1, 6 * MIB] {
+            let handles = two_handles()?;
+            handles[0].set_len(old as u64)?;
+            let truncate = once_at(after, || handles[0].set_len(1).unwrap());
+            assert_truncated(saver.save(&handles[handle..], ONE, truncate));
+        }
     }
+    Ok(())
+}
+
+/// As when a write of the job's own lands just after the truncation.
+fn a_truncation_is_an_error_once_the_file_is_long_again(rig: &Rig) -> Outcome {
+    let saver = Saver::new(rig)?;
+    for (old, handle) in [(3, 0), (3, 1), (LEN + 3, 0), (LEN + 3, 1)] {
+        let handles = two_handles()?;
+        if file_system(&handles[0]) != EXT4 && (handle == 1 || !is_on_ext4_or_tmpfs(&handles[0])) {
+            continue;
+        }
+        handles[0].set_len(old as u64)?;
+        let hide = once_at(MIB, || {
+            handles[0].set_len(0).unwrap();
+            handles[0].set_len(LEN as u64 + 3).unwrap();
+        });
+        assert_truncated(saver.save(&handles[handle..], ONE, hide));
+    }
+    Ok(())
+}
+
+fn truncating_a_file_that_is_finished_fails_the_job(rig: &Rig) -> Outcome {
+    let (saver, files) = (Saver::new(rig)?, files()?);
+    let truncate = once_at(10, || files[0].set_len(5).unwrap());
+    assert_truncated(saver.save(&files, &[(0, 3, 10), (1, 3, LEN)], truncate));
     Ok(())
 }
 

@@ -9,14 +9,15 @@ use std::time::Duration;
 use std::{mem, ptr, thread};
 
 use cuda_pinned::image::Layout;
-use cuda_pinned::{AllocOptions, DeviceBuf, ErrorKind, Progress, Ring, Stream};
+use cuda_pinned::{AllocOptions, DeviceBuf, ErrorKind, Ring, Stream};
 use cuda_pinned_rig::{Rig, data};
 
 use crate::device::process::fork;
 use crate::fixture::{PAGE, kind};
 use crate::harness::Outcome;
-use crate::staging::files::{contents, file_of};
+use crate::staging::files::file_of;
 use crate::staging::fill::ask;
+use crate::staging::forks::*;
 use crate::staging::{KIB, MIB, on_device, read_back, round_trip, small};
 
 cases![
@@ -25,7 +26,11 @@ cases![
     both(direct_io_opens_few_files_at_a_time).own_process(),
     both(a_timer_signal_does_not_fail_an_idle_reader).own_process(),
     both(a_fork_copies_none_of_the_stagers_memory).own_process(),
-    both(a_child_forked_in_a_job_fails_and_leaves_the_file).own_process(),
+    both(a_child_of_the_progress_function_writes_no_file).own_process(),
+    both(a_child_of_the_progress_function_waits_for_no_copy).own_process(),
+    both(a_child_of_a_writer_writes_no_more).own_process(),
+    both(a_child_of_a_reader_reads_no_more).own_process(),
+    both(a_child_of_a_fill_function_fills_no_more).own_process(),
     both(a_ring_can_be_shared_across_a_fork).own_process(),
     both(workers_do_not_keep_a_bound_callers_cpu).own_process(),
     both(workers_follow_the_callers_numa_policy).own_process(),
@@ -198,36 +203,6 @@ fn a_fork_copies_none_of_the_stagers_memory(rig: &Rig) -> Outcome {
     };
     stager.uploads(&stream).fill(&dev, fill).run()?;
     Ok(data::compare(&read_back(&stream, &dev)?, &[7; 8 * KIB])?)
-}
-
-fn a_child_forked_in_a_job_fails_and_leaves_the_file(rig: &Rig) -> Outcome {
-    let ((stager, stream), file) = (small(rig)?, tempfile::tempfile()?);
-    let (dev, mut child) = (on_device(&stream, &data::random(9 * MIB, 4))?, None);
-    let watch = |progress: Progress| {
-        if progress.done > 0 && child.is_none() {
-            // SAFETY: the child only returns from the job, and then ends.
-            unsafe {
-                let (pid, mut status) = (*child.insert(libc::fork()), -1);
-                if pid == 0 {
-                    libc::alarm(30);
-                } else {
-                    assert_eq!((libc::waitpid(pid, &raw mut status, 0), status), (pid, 0));
-                }
-            }
-        }
-        ControlFlow::Continue(())
-    };
-    let ran = (stager
-        .downloads(&stream)
-        .file(&dev, &file, 0)
-        .on_progress(watch))
-    .run();
-    if child == Some(0) {
-        // SAFETY: it ends the child.
-        unsafe { libc::_exit((ran.is_ok() || kind(ran) != ErrorKind::Forked).into()) };
-    }
-    ran?;
-    Ok(data::check(&contents(&file)?, 4)?)
 }
 
 fn a_ring_can_be_shared_across_a_fork(rig: &Rig) -> Outcome {

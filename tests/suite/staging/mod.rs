@@ -4,6 +4,8 @@
 pub mod checkpoints;
 pub mod files;
 pub mod fill;
+#[cfg(target_os = "linux")]
+mod forks;
 pub mod jobs;
 #[cfg(target_os = "linux")]
 pub mod linux;

@@ -4,47 +4,144 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::{io, mem, ptr};
 
 use super::flags;
-use crate::os::{self, SMALL_PAGE};
+use crate::os::{self, SMALL_PAGE, backoff::Backoff};
 use crate::runtime::Runtime;
-use crate::sync::unpoisoned;
 
 /// Whether reads of `file` must cover whole pages.
 pub fn is_direct(file: &File) -> bool {
     flags(file) & libc::O_DIRECT != 0
 }
 
-/// Whether `file` may be written through a mapping.
-pub fn is_mappable(file: &File) -> bool {
+fn is_cached_and_readable(file: &File) -> bool {
     flags(file) & (libc::O_ACCMODE | libc::O_DIRECT) == libc::O_RDWR
 }
 
-/// What tells a regular file from every other, and its length.
-pub fn identify(file: &File) -> Option<((u64, u64), u64)> {
+/// The kind of file system that a file is on, by its magic number.
+pub struct FileSystem(u32);
+
+impl FileSystem {
+    const EXT4: u32 = libc::EXT4_SUPER_MAGIC as u32;
+    const OVERLAY: u32 = libc::OVERLAYFS_SUPER_MAGIC as u32;
+    const TMPFS: u32 = libc::TMPFS_MAGIC as u32;
+    const XFS: u32 = u32::from_be_bytes(*b"XFSB");
+
+    pub fn of(file: &File) -> Self {
+        // SAFETY: zeroes are a valid `statfs`, which the call overwrites unless it fails.
+        unsafe {
+            let mut facts: libc::statfs = mem::zeroed();
+            libc::fstatfs(file.as_raw_fd(), &mut facts);
+            Self(facts.f_type as u32)
+        }
+    }
+
+    /// Whether to write `file` through a mapping. On 16 threads that measured five times the speed
+    /// of `pwrite` on ext4 and more on tmpfs. On FUSE it makes a round trip for each page.
+    pub fn gains_by_mapping(&self, file: &File) -> bool {
+        matches!(self.0, Self::EXT4 | Self::TMPFS) && is_cached_and_readable(file)
+    }
+
+    /// Whether lengths are known to be exact, and looking at what was just written to be cheap.
+    pub fn is_local(&self) -> bool {
+        matches!(self.0, Self::EXT4 | Self::OVERLAY | Self::TMPFS | Self::XFS)
+    }
+}
+
+/// What tells a regular file from every other.
+pub fn identify(file: &File) -> Option<(u64, u64)> {
     let facts = file.metadata().ok().filter(|facts| facts.is_file())?;
-    Some(((facts.dev(), facts.ino()), facts.len()))
+    Some((facts.dev(), facts.ino()))
+}
+
+/// It asks for the length alone, because NFS flushes a file to answer for its times.
+pub fn length(file: &File) -> Option<u64> {
+    const STATX_SIZE: libc::c_uint = 0x200;
+    /// The kernel's `statx`, which not every C library declares.
+    #[repr(C)]
+    #[derive(Default)]
+    struct Statx {
+        before: [u64; 5],
+        size: u64,
+        after: [u64; 26],
+    }
+    let (mut facts, descriptor, path) = (Statx::default(), file.as_raw_fd(), c"".as_ptr());
+    let (how, to) = (libc::AT_EMPTY_PATH, &raw mut facts);
+    // SAFETY: the path is a C string, and `facts` has the 256 bytes that the kernel writes.
+    match unsafe { libc::syscall(libc::SYS_statx, descriptor, path, how, STATX_SIZE, to) } {
+        0 => Some(facts.size),
+        _ => Some(file.metadata().ok()?.len()),
+    }
+}
+
+/// Allocates a range, and makes the file long enough for it. Unlike `set_len` that cannot remove
+/// anybody's bytes, and without it a mapping measured no faster than `pwrite`.
+pub fn lengthen(runtime: &dyn Runtime, file: &File, offset: u64, bytes: usize) -> bool {
+    let (Ok(offset), Ok(bytes)) = (offset.try_into(), bytes.try_into()) else {
+        return false;
+    };
+    runtime.before_os_call("fallocate").is_ok()
+        // SAFETY: it takes no pointer.
+        && unsafe { libc::fallocate(file.as_raw_fd(), 0, offset, bytes) } == 0
+}
+
+/// Whether a byte that was not zero is known to be gone. Where the page cache cannot be read
+/// through `file`, a hole shows it.
+pub fn is_erased(file: &File, offset: u64) -> bool {
+    const FS_IOC_FIEMAP: u32 = 0xc020_660b;
+    #[repr(C)]
+    #[derive(Default)]
+    struct Fiemap {
+        start: u64,
+        length: u64,
+        flags: u32,
+        extents_found: u32,
+        room_for_extents: u32,
+        reserved: u32,
+    }
+    if is_cached_and_readable(file) {
+        let mut byte = [0];
+        return file.read_at(&mut byte, offset).is_ok() && byte == [0];
+    }
+    let is_hole = || {
+        let mut map = Fiemap {
+            start: offset,
+            length: 1,
+            ..Fiemap::default()
+        };
+        // SAFETY: with no room for extents, the kernel reads and writes only `map`.
+        let status = unsafe { libc::ioctl(file.as_raw_fd(), FS_IOC_FIEMAP as _, &raw mut map) };
+        status == 0 && map.extents_found == 0
+    };
+    // One look may miss a block that is being allocated just then.
+    is_hole() && is_hole()
 }
 
 /// Makes a read or a write. Direct I/O refuses one that is not aligned, and it is then made again
 /// through the page cache. A second descriptor would cost the process its locks on the file, so
 /// the flag is lifted for that one call.
 pub fn at_any_alignment(file: &File, call: impl Fn() -> io::Result<usize>) -> io::Result<usize> {
-    static LIFTING: Mutex<()> = Mutex::new(());
+    /// A lock that holds its owner's process id, so that a forked child finds it free.
+    static LIFTING: AtomicU32 = AtomicU32::new(0);
     let refusal = match call() {
         Err(error) if error.raw_os_error() == Some(libc::EINVAL) => error,
         result => return result,
     };
-    let _alone = unpoisoned(LIFTING.lock());
+    let (process, mut backoff) = (std::process::id(), Backoff::new());
+    while LIFTING.swap(process, Ordering::Acquire) == process {
+        backoff.wait_in_place();
+    }
     let found = flags(file);
     // SAFETY: `F_SETFL` takes a number.
     let set = |flags: libc::c_int| unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETFL, flags) };
-    if found & libc::O_DIRECT == 0 || set(found & !libc::O_DIRECT) != 0 {
-        return Err(refusal);
+    let mut result = Err(refusal);
+    if found & libc::O_DIRECT != 0 && set(found & !libc::O_DIRECT) == 0 {
+        result = call();
+        set(found);
     }
-    let result = call();
-    set(found);
+    LIFTING.store(0, Ordering::Release);
     result
 }
 
@@ -119,21 +216,19 @@ fn iovec(address: usize, bytes: usize) -> libc::iovec {
 impl Mapping {
     /// All of the file, to be read.
     pub fn to_read(runtime: &dyn Runtime, file: &File) -> Option<Self> {
-        let (_, len) = identify(file).filter(|_| !is_direct(file))?;
+        let len = identify(file)
+            .filter(|_| !is_direct(file))
+            .and(length(file))?;
         Self::new(runtime, file, len, libc::PROT_READ)
     }
 
-    /// The file up to `end`, to be written from `start` on. That part is allocated, without which
-    /// writing it measured no faster than `pwrite`.
-    pub fn to_write(runtime: &dyn Runtime, file: &File, start: u64, end: u64) -> Option<Self> {
+    /// The file up to `end`, to be written where [`lengthen`] has made room.
+    pub fn to_write(runtime: &dyn Runtime, file: &File, end: u64) -> Option<Self> {
         let mapping = Self::new(runtime, file, end, libc::PROT_READ | libc::PROT_WRITE)?;
         mapping.advise(0, mapping.len, libc::MADV_HUGEPAGE);
         // Reading ahead would have one thread clear the page that the next is waiting for.
         mapping.advise(0, mapping.len, libc::MADV_RANDOM);
-        runtime.before_os_call("fallocate").ok()?;
-        let (start, len) = (start.try_into().ok()?, (end - start).try_into().ok()?);
-        // SAFETY: it takes no pointer.
-        (unsafe { libc::fallocate(file.as_raw_fd(), 0, start, len) } == 0).then_some(mapping)
+        Some(mapping)
     }
 
     fn new(runtime: &dyn Runtime, file: &File, len: u64, access: libc::c_int) -> Option<Self> {
@@ -190,7 +285,7 @@ impl Mapping {
             copied == bytes as isize
         });
         // Past the end of a file that has shrunk, its last page reads as zeroes.
-        copied && identify(file).is_some_and(|(_, len)| len >= self.len as u64)
+        copied && length(file).is_some_and(|len| len >= self.len as u64)
     }
 
     /// Returns whether all of `bytes` went into the file at `offset`.

@@ -1,22 +1,23 @@
 //! Reading and writing until done, with an exact count when that fails.
 
-mod growing;
 #[cfg(target_os = "linux")]
 mod linux;
 #[cfg(not(target_os = "linux"))]
 mod portable;
+mod targets;
 
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub(super) use growing::Growing;
 #[cfg(target_os = "linux")]
 pub(super) use linux::*;
 #[cfg(not(target_os = "linux"))]
 pub(super) use portable::*;
+pub(super) use targets::Targets;
 
+use crate::os::process::Generation;
 use crate::runtime::Runtime;
 
 /// A call that is interrupted this often within this time, with nothing done, is not waiting for
@@ -27,14 +28,17 @@ const MOST_INTERRUPTIONS: (usize, Duration) = (1000, Duration::from_millis(10));
 pub(super) type Shortfall = (usize, io::Error);
 
 /// Repeats `step(done)` until at least `needed` bytes are done. A step of no bytes is `at_end`.
+/// A child that a step forks goes no further.
 pub(super) fn repeat(
     needed: usize,
     at_end: io::ErrorKind,
     mut step: impl FnMut(usize) -> io::Result<usize>,
 ) -> Result<(), Shortfall> {
     let (mut done, mut interruptions) = (0, None::<(usize, Instant)>);
+    let process = Generation::current();
     while done < needed {
         match step(done) {
+            _ if process.has_forked() => return Err((done, io::ErrorKind::Other.into())),
             Ok(0) => return Err((done, at_end.into())),
             Ok(bytes) => (done, interruptions) = (done.saturating_add(bytes), None),
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {
@@ -108,7 +112,7 @@ fn flags(file: &File) -> libc::c_int {
     unsafe { libc::fcntl(std::os::fd::AsRawFd::as_raw_fd(file), libc::F_GETFL) }.max(0)
 }
 
-pub(super) fn write_at(
+fn write_at(
     runtime: &dyn Runtime,
     (file, offset): (&File, u64),
     bytes: &[u8],

@@ -10,12 +10,36 @@ pub fn is_direct(_: &File) -> bool {
     true
 }
 
-pub fn is_mappable(_: &File) -> bool {
+pub struct FileSystem;
+
+impl FileSystem {
+    pub fn of(_: &File) -> Self {
+        Self
+    }
+
+    pub fn gains_by_mapping(&self, _: &File) -> bool {
+        false
+    }
+
+    pub fn is_local(&self) -> bool {
+        false
+    }
+}
+
+pub fn identify(_: &File) -> Option<(u64, u64)> {
+    None
+}
+
+pub fn length(file: &File) -> Option<u64> {
+    Some(file.metadata().ok()?.len())
+}
+
+pub fn lengthen(_: &dyn Runtime, _: &File, _offset: u64, _bytes: usize) -> bool {
     false
 }
 
-pub fn identify(_: &File) -> Option<((u64, u64), u64)> {
-    None
+pub fn is_erased(_: &File, _offset: u64) -> bool {
+    false
 }
 
 pub fn at_any_alignment(_: &File, call: impl Fn() -> io::Result<usize>) -> io::Result<usize> {
@@ -41,7 +65,7 @@ impl Mapping {
         None
     }
 
-    pub fn to_write(_: &dyn Runtime, _: &File, _start: u64, _end: u64) -> Option<Self> {
+    pub fn to_write(_: &dyn Runtime, _: &File, _end: u64) -> Option<Self> {
         None
     }
 
