@@ -29,7 +29,7 @@ impl Device {
             .unwrap_or(Ok(()))
     }
 
-    /// Runs `release` on the other open devices in turn, until one of them is live. `None` if none is.
+    /// Runs `release` on the other open devices in turn, until one is live. `None` if none is.
     pub(crate) fn through_a_survivor(
         &self,
         release: impl FnMut(&Device) -> Result<()>,

@@ -151,7 +151,7 @@ impl Pin {
                 .through_a_survivor(release)
                 .unwrap_or(Err(error))
         };
-        // SAFETY: the caller's promise, and a portable pin that one device releases is gone for all.
+        // SAFETY: the caller's promise. A portable pin that one device releases is gone for all.
         unsafe { self.release_or(through_others) }
     }
 
