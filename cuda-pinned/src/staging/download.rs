@@ -111,13 +111,15 @@ pub(super) unsafe fn run<'env>(
     };
     // Out here, so that on every way out the blocks go back only after the workers have left.
     let mut chunks = VecDeque::new();
-    pipeline::run(job, schedule, &Cell::new(0), |pipeline| {
+    let done = Cell::new(0);
+    pipeline::run(job, schedule, &done, |pipeline| {
         // SAFETY: the caller's promise, and `chunks` outlives the workers.
         let lead = || unsafe { lead(pipeline, &mut hosts, &mut chunks) };
         let led = catch_unwind(AssertUnwindSafe(lead));
         if files.lanes.is_some() && pipeline.stager.device().refuse_if_forked().is_ok() {
             finish_writes(pipeline, &chunks);
         }
+        done.set(done.get().min(files.earliest_held().unwrap_or(u64::MAX)));
         led.unwrap_or_else(|panic| resume_unwind(panic))?;
         (files.require_whole()).map_err(|error| Error::from_io("pwrite", error))
     })
@@ -370,6 +372,8 @@ unsafe fn empty<'env>(
         }
         _ => {}
     }
+    // Here all that comes before the chunk has been counted.
+    let mut in_job = pipeline.place().0 as u64;
     for (index, segment) in chunk.segments.iter().enumerate() {
         let (piece, bytes) = (
             &sinks[segment.piece],
@@ -379,7 +383,10 @@ unsafe fn empty<'env>(
             Sink::File(file, start) => {
                 let place = (file, start + segment.offset as u64);
                 let target = hosts.files.of(segment.piece);
-                ("pwrite", target.write(runtime, place, bytes, false))
+                (
+                    "pwrite",
+                    target.write_in_order(runtime, place, (bytes, in_job)),
+                )
             }
             Sink::Writer(writer) => {
                 let is_last = segment.offset + segment.bytes == piece.bytes;
@@ -392,6 +399,7 @@ unsafe fn empty<'env>(
             chunk.fail(IoFailure { at, call, error });
             break;
         }
+        in_job += segment.bytes as u64;
     }
     TaskGroupId::default()
 }

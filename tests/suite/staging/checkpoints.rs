@@ -23,6 +23,7 @@ cases![
     sim(other_file_systems_are_not_mapped),
     both(a_file_is_short_until_it_is_whole),
     both(a_stopped_job_leaves_what_it_counted),
+    both(a_byte_that_is_held_back_is_not_counted),
     both(a_stopped_job_keeps_what_others_wrote),
     both(a_cancelled_job_keeps_what_a_retry_saved),
     sim(a_full_disk_leaves_what_was_counted),
@@ -49,6 +50,9 @@ const SEVERAL: &Pieces = &[
 ];
 
 const BACKWARDS: &Pieces = &[(0, 5 * MIB, 4 * MIB), (0, 3, 5 * MIB - 3)];
+
+/// It is written in this order, since it overwrites. Two of its pieces end the file.
+const OVERWRITING: &Pieces = &[(0, 5 * MIB, 4 * MIB), (0, 8 * MIB, MIB), (0, 0, 5 * MIB)];
 
 struct Saver {
     stager: Stager,
@@ -220,7 +224,10 @@ fn other_file_systems_are_not_mapped(rig: &Rig) -> Outcome {
 /// What can be seen of a file at any moment is what a killed process would leave.
 fn a_file_is_short_until_it_is_whole(rig: &Rig) -> Outcome {
     let saver = Saver::new(rig)?;
-    for (pieces, handle) in [(ONE, 0), (ONE, 1), (BACKWARDS, 0), (BACKWARDS, 1)] {
+    for (pieces, handle) in [ONE, BACKWARDS, OVERWRITING]
+        .into_iter()
+        .flat_map(|p| [(p, 0), (p, 1)])
+    {
         let (handles, whole) = (two_handles()?, saver.whole(0, pieces));
         let look = || {
             if handles[0].metadata().unwrap().len() >= whole.len() as u64 {
@@ -273,6 +280,14 @@ fn a_stopped_job_leaves_what_it_counted(rig: &Rig) -> Outcome {
         assert!(unwinds(|| saver.save(&unwound, pieces, panic)));
         saver.check(&unwound, pieces, Some(heard))?;
     }
+    Ok(())
+}
+
+fn a_byte_that_is_held_back_is_not_counted(rig: &Rig) -> Outcome {
+    let (saver, files) = (Saver::new(rig)?, files()?);
+    let stopped = saver.save(&files, OVERWRITING, stop_after(6 * MIB));
+    assert_eq!(stopped.unwrap_err().transferred(), Some(4 * MIB as u64 - 1));
+    assert_eq!(files[0].metadata()?.len(), 9 * MIB as u64 - 1);
     Ok(())
 }
 

@@ -6,13 +6,14 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::fs::File;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Mutex, OnceLock};
 use std::{io, ptr};
 
 use super::{FileSystem, Mapping, Shortfall, identify, is_erased, length, lengthen, write_at};
 use crate::os::SMALL_PAGE;
 use crate::runtime::Runtime;
+use crate::sync::unpoisoned;
 
 /// For less than this, a mapping costs more than it saves.
 const LEAST_MAPPED: u64 = 8 << 20;
@@ -32,6 +33,9 @@ pub struct Target<'a> {
     /// make a truncated file long again before anybody sees its length, but that byte stays lost.
     witness: AtomicU64,
     truncated: AtomicBool,
+    /// For writes in order: the bytes that are still to come, and the file's last byte if it has
+    /// come before them, with its place in the job.
+    in_order: Mutex<(u64, Option<(u8, u64)>)>,
     may_map: AtomicBool,
     mapping: OnceLock<Option<Mapping>>,
 }
@@ -80,6 +84,7 @@ impl<'a> Targets<'a> {
         };
         let lanes: Option<Vec<_>> = ranges.into_iter().map(lane).collect();
         for target in &mut files {
+            target.in_order = Mutex::new((target.bytes, None));
             *target.may_map.get_mut() =
                 target.bytes >= LEAST_MAPPED && target.system.gains_by_mapping(target.file);
         }
@@ -108,6 +113,16 @@ impl<'a> Targets<'a> {
         self.of_piece[one] == self.of_piece[other]
     }
 
+    /// The place in the job of the earliest byte that is being held back.
+    pub fn earliest_held(&self) -> Option<u64> {
+        let held = |file: &Target<'_>| unpoisoned(file.in_order.lock()).1;
+        self.files
+            .iter()
+            .filter_map(held)
+            .map(|(_, place)| place)
+            .min()
+    }
+
     /// For the end of a job, since some of its files may have been finished long before.
     pub fn require_whole(&self) -> io::Result<()> {
         self.files.iter().try_for_each(Target::require_whole)
@@ -127,6 +142,7 @@ impl<'a> Target<'a> {
             reached: AtomicU64::new(found.unwrap_or(0)),
             witness: AtomicU64::new(0),
             truncated: AtomicBool::new(false),
+            in_order: Mutex::default(),
             may_map: AtomicBool::new(false),
             mapping: OnceLock::new(),
         }
@@ -179,6 +195,40 @@ impl<'a> Target<'a> {
         let mut last_page = bytes.iter().rev().take(SMALL_PAGE);
         if let Some(zeroes) = last_page.position(|&byte| byte != 0) {
             (self.witness).fetch_max(end - zeroes as u64, Ordering::AcqRel);
+        }
+        Ok(())
+    }
+
+    /// As [`write`](Self::write), for pieces in the user's order. The byte that would give the file
+    /// its full length is held back until all the others are written. `place` is that of `bytes`
+    /// in the job.
+    pub fn write_in_order(
+        &self,
+        runtime: &dyn Runtime,
+        (file, offset): (&File, u64),
+        (mut bytes, place): (&[u8], u64),
+    ) -> Result<(), Shortfall> {
+        let (to_come, held) = &mut *unpoisoned(self.in_order.lock());
+        *to_come -= bytes.len() as u64;
+        let (all, grows) = (
+            bytes.len(),
+            self.found.is_some_and(|found| found < self.end),
+        );
+        if grows
+            && offset + all as u64 == self.end
+            && (*to_come > 0 || held.is_some())
+            && let Some((&last, rest)) = bytes.split_last()
+        {
+            let earliest = held.map_or(place + rest.len() as u64, |(_, place)| place);
+            (*held, bytes) = (Some((last, earliest)), rest);
+        }
+        if !bytes.is_empty() {
+            self.write(runtime, (file, offset), bytes, false)?;
+        }
+        if let (0, Some((last, _))) = (*to_come, *held) {
+            (self.write(runtime, (file, self.end - 1), &[last], false))
+                .map_err(|(_, error)| (bytes.len(), error))?;
+            *held = None;
         }
         Ok(())
     }
