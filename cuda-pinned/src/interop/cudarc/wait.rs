@@ -11,12 +11,13 @@ use std::{mem, ptr};
 
 use cudarc::driver::{CudaContext, CudaStream, DriverError, SyncOnDrop};
 
+use crate::os::Lazy;
 use crate::runtime::RawStream;
 use crate::sync::unpoisoned;
 
 /// By context, stream and thread. A guard borrows its twin and tells nobody when it ends, so twins
 /// stay for good. One is two handles and no CUDA object, and serves whatever stream has them next.
-static TWINS: Mutex<BTreeMap<[usize; 3], &Arc<CudaStream>>> = Mutex::new(BTreeMap::new());
+static TWINS: Lazy<Mutex<BTreeMap<[usize; 3], &Arc<CudaStream>>>> = Lazy::new();
 
 /// A guard that waits for `stream`. Without one, cudarc's next call reports why.
 pub(super) fn guard(stream: &CudaStream) -> Option<SyncOnDrop<'_>> {
@@ -39,7 +40,8 @@ pub(super) fn twin(stream: &CudaStream) -> Result<&'static Arc<CudaStream>, Driv
         _ => 0,
     };
     let key = [theirs.cu_ctx().addr(), handle.addr(), thread];
-    if let Some(twin) = unpoisoned(TWINS.lock()).get(&key) {
+    let twins = TWINS.own(Mutex::default);
+    if let Some(twin) = unpoisoned(twins.lock()).get(&key) {
         return Ok(twin);
     }
     // `from_raw_context` would destroy a context that it failed to make current.
@@ -54,5 +56,5 @@ pub(super) fn twin(stream: &CudaStream) -> Result<&'static Arc<CudaStream>, Driv
     unsafe { context.disable_event_tracking() };
     // SAFETY: the twin is used only while a stream with these handles is live.
     let twin = Box::leak(Box::new(unsafe { context.wrap_borrowed_stream(handle) }));
-    Ok(unpoisoned(TWINS.lock()).entry(key).or_insert(twin))
+    Ok(unpoisoned(twins.lock()).entry(key).or_insert(twin))
 }
