@@ -383,10 +383,13 @@ unsafe fn empty<'env>(
             Sink::File(file, start) => {
                 let place = (file, start + segment.offset as u64);
                 let target = hosts.files.of(segment.piece);
-                (
-                    "pwrite",
-                    target.write_in_order(runtime, place, (bytes, in_job)),
-                )
+                // A byte that is held back is not counted, and a retry from there would give a writer
+                // some bytes twice.
+                let written = match hosts.writers.is_empty() {
+                    true => target.write_in_order(runtime, place, (bytes, in_job)),
+                    false => target.write(runtime, place, bytes, false),
+                };
+                ("pwrite", written)
             }
             Sink::Writer(writer) => {
                 let is_last = segment.offset + segment.bytes == piece.bytes;

@@ -288,6 +288,15 @@ fn a_byte_that_is_held_back_is_not_counted(rig: &Rig) -> Outcome {
     let stopped = saver.save(&files, OVERWRITING, stop_after(6 * MIB));
     assert_eq!(stopped.unwrap_err().transferred(), Some(4 * MIB as u64 - 1));
     assert_eq!(files[0].metadata()?.len(), 9 * MIB as u64 - 1);
+
+    let (mut output, dev) = (Vec::new(), &saver.dev);
+    let mut job = saver.stager.downloads(&saver.stream);
+    job.file(dev.slice(..MIB)?, &files[1], 16)
+        .writer(dev, &mut output);
+    job.file(dev.slice(..16)?, &files[1], 0);
+    let stopped = job.on_progress(stop_after(3 * MIB)).run().unwrap_err();
+    drop(job);
+    assert_eq!(stopped.transferred(), Some((MIB + output.len()) as u64));
     Ok(())
 }
 
