@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use super::lifecycle::Kept;
 use super::{Event, Stream, Submission, SubmitError, per_thread};
 use crate::device::{Cuda, Device};
-use crate::error::{ErrorKind, Result};
+use crate::error::{ErrorKind, Result, with_retries};
 use crate::memory::{Backing, DeviceBuf, DeviceMemory, padded_for_device};
 use crate::os::background;
 use crate::runtime::RawStream;
@@ -58,15 +58,13 @@ impl Backing for StreamOrdered {
     }
 
     fn release(&mut self, device: &Device) -> Result<()> {
-        let stream = match unpoisoned(self.home.get_mut()) {
-            Some(home) => home.clone(),
-            None => {
-                let private = Stream::new(device)?;
-                private.wait_for(&self.ready)?;
-                private
-            }
+        let home = unpoisoned(self.home.get_mut()).clone();
+        let private = || {
+            let private = Stream::new(device)?;
+            private.wait_for(&self.ready).map(|()| private)
         };
-        let cuda = stream.enter()?;
+        let stream = home.clone().map_or_else(|| with_retries(private), Ok)?;
+        let cuda = with_retries(|| stream.enter())?;
         if !device.properties().has_memory_pools {
             stream.synchronize_in(&cuda)?;
             // SAFETY: there, another library's memory is from `cudaMalloc`, and nothing uses it.
@@ -76,7 +74,12 @@ impl Backing for StreamOrdered {
         // `ready`.
         cuda.call("cudaFreeAsync", |rt| unsafe {
             rt.device_free_async(self.address, stream.raw())
-        })
+        })?;
+        if home.is_none() && self.ready.is_done() {
+            // An allocation that has reclaimed this tries again at once.
+            _ = stream.synchronize_in(&cuda);
+        }
+        Ok(())
     }
 }
 
@@ -122,8 +125,9 @@ impl<T: Copy> DeviceBuf<T> {
     /// with [`Stream::lend`].
     ///
     /// The free follows whatever is on `stream` when the last view is dropped, and this library's
-    /// own uses on any stream or in any graph. If `stream` is capturing at that moment, the memory
-    /// stays until the next copy or `synchronize` through `stream` after the capture, or its drop.
+    /// own uses on any stream or in any graph. If `stream` is capturing at that moment, or the
+    /// view is inside an owner that the library drops for you, the memory stays until this
+    /// library's next copy, allocation or `synchronize` on that stream.
     ///
     /// # Errors
     /// As [`zeroed`](Self::zeroed), [`ErrorKind::Capturing`], and [`ErrorKind::Unsupported`] on a
@@ -137,6 +141,7 @@ impl<T: Copy> DeviceBuf<T> {
             let message = "the device cannot allocate in stream order; use `DeviceBuf::zeroed`";
             return Err(crate::Error::new(ErrorKind::Unsupported, message));
         }
+        stream.settle_overdue();
         let address = device.with_reclaiming(|| {
             // SAFETY: `stream` keeps its handle live.
             stream

@@ -1,52 +1,62 @@
 //! Keeping a value until a stream has passed its work so far, when no event can be recorded there.
 //!
 //! That is so while the stream captures a graph, and in the background. The value is then
-//! *overdue*: it waits for the next event that a user's call records on the stream.
+//! *overdue*: it waits for the next event that a user's call records on the stream, through
+//! whichever handle.
 #![forbid(unsafe_code)]
 
-use std::mem;
+use std::collections::HashMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::Event;
 use super::lifecycle::Kept;
+use crate::runtime::RawStream;
 use crate::sync::unpoisoned;
 
+/// What is overdue on one device.
 #[derive(Default)]
 pub(super) struct Overdue {
-    kept: Mutex<Kept>,
+    by_stream: Mutex<HashMap<RawStream, Kept>>,
     /// Spares each event the lock.
-    is_waiting: AtomicBool,
+    any: AtomicBool,
 }
 
 impl Overdue {
-    pub fn add(&self, more: Kept) {
-        let mut kept = unpoisoned(self.kept.lock());
-        kept.append(more);
-        self.is_waiting.store(true, Relaxed);
+    pub fn add(&self, stream: RawStream, more: Kept) {
+        let mut all = unpoisoned(self.by_stream.lock());
+        all.entry(stream).or_default().append(more);
+        self.any.store(true, Relaxed);
     }
 
-    pub fn is_waiting(&self) -> bool {
-        self.is_waiting.load(Relaxed)
+    pub fn has(&self, stream: RawStream) -> bool {
+        self.any.load(Relaxed) && unpoisoned(self.by_stream.lock()).contains_key(&stream)
     }
 
-    pub fn take(&self) -> Kept {
-        let mut kept = unpoisoned(self.kept.lock());
-        self.is_waiting.store(false, Relaxed);
-        mem::take(&mut *kept)
-    }
-
-    /// Parks what is overdue behind the event that `record` gives.
-    pub fn settle_at<E>(&self, record: impl FnOnce() -> Result<Event, E>) -> Result<Event, E> {
-        if !self.is_waiting() {
-            return record();
+    pub fn take(&self, stream: RawStream) -> Option<Kept> {
+        if !self.any.load(Relaxed) {
+            return None;
         }
+        let mut all = unpoisoned(self.by_stream.lock());
+        let kept = all.remove(&stream);
+        self.any.store(!all.is_empty(), Relaxed);
+        kept
+    }
+
+    /// Parks what is overdue on `stream` behind the event that `record` gives.
+    pub fn settle_at<E>(
+        &self,
+        stream: RawStream,
+        record: impl FnOnce() -> Result<Event, E>,
+    ) -> Result<Event, E> {
         // Taken first, since the event says nothing of a value that comes after it.
-        let kept = self.take();
+        let Some(kept) = self.take(stream) else {
+            return record();
+        };
         let recorded = record();
         match &recorded {
             Ok(event) => event.park_kept(kept),
-            Err(_) => self.add(kept),
+            Err(_) => self.add(stream, kept),
         }
         recorded
     }

@@ -47,7 +47,7 @@ struct StreamHandle {
     id: u64,
     /// The number of events recorded. Held while recording, so that numbers follow stream order.
     recorded: Mutex<u64>,
-    overdue: Overdue,
+    overdue: Arc<Overdue>,
     /// What keeps a wrapped stream alive, in a mutex that is never locked. `None` for our own.
     owner: Option<Mutex<Box<dyn Send>>>,
 }
@@ -121,7 +121,9 @@ impl Stream {
             raw,
             id: per_thread::new_queue_id(),
             recorded: Mutex::new(0),
-            overdue: Overdue::default(),
+            overdue: device
+                .unless_forked(|| device.extension())
+                .unwrap_or_default(),
             owner: owner.map(Mutex::new),
         };
         Self {
@@ -153,7 +155,7 @@ impl Stream {
     pub fn synchronize(&self) -> Result<()> {
         let cuda = self.enter()?;
         match self.mode {
-            WaitMode::Spin if !self.queue.overdue.is_waiting() => self.synchronize_in(&cuda),
+            WaitMode::Spin if !self.queue.overdue.has(self.raw()) => self.synchronize_in(&cuda),
             _ => self.mark(&cuda, false)?.wait(),
         }
     }
@@ -228,8 +230,19 @@ impl Stream {
     /// Keeps `kept` until the stream has passed all the work that is on it now. It works during a
     /// capture and in the background too, but not on the per-thread stream.
     pub(super) fn keep_past_its_work(&self, kept: Kept) {
-        self.queue.overdue.add(kept);
+        self.queue.overdue.add(self.raw(), kept);
         if !background::is_on() {
+            self.settle_overdue();
+        }
+    }
+
+    /// For a user's call that wants the memory which is overdue here, and records no event before.
+    pub(super) fn settle_overdue(&self) {
+        if self
+            .device()
+            .unless_forked(|| self.queue.overdue.has(self.raw()))
+            == Some(true)
+        {
             _ = self.queue.settle_overdue();
         }
     }
@@ -313,7 +326,7 @@ impl StreamHandle {
             Ok((self.id, *recorded))
         };
         self.overdue
-            .settle_at(|| Event::record(cuda, options, place))
+            .settle_at(self.raw, || Event::record(cuda, options, place))
     }
 
     /// Records an event for what is overdue. On a lost context that needs none.
@@ -327,38 +340,48 @@ impl StreamHandle {
         });
         match Outcome::of(marked.map(drop)) {
             Outcome::Passed => {}
-            Outcome::Dead(_) => drop(self.overdue.take()),
+            Outcome::Dead(_) => drop(self.overdue.take(self.raw)),
             Outcome::Unknown(error) => return Err(error),
         }
         Ok(())
     }
 
-    /// The last chance for what is overdue. Nobody can be capturing on a stream of our own by now.
-    fn settle_or_leak_overdue(&self) {
-        let settled = if self.owner.is_some() && background::is_on() {
-            let message = "the last handle of another library's stream was dropped in the \
-                           background, before its stream-ordered memory could be freed";
-            Err(Error::new(ErrorKind::Unsupported, message))
-        } else {
-            self.settle_overdue()
-        };
-        if let Err(error) = settled {
-            let kept = mem::ManuallyDrop::new(self.overdue.take());
-            self.device
-                .report(kept.bytes, &error.with_bytes(kept.bytes));
+    /// For a handle that is going. Nobody can be capturing on a stream of our own by now. Another
+    /// library's may get a new handle, and is kept alive for that if it cannot be touched now.
+    fn leave_overdue(&mut self) {
+        let is_out_of_bounds = self.owner.is_some() && background::is_on();
+        match (!is_out_of_bounds).then(|| self.settle_overdue()) {
+            Some(Ok(())) => {}
+            Some(Err(error)) if self.owner.is_none() || error.kind() != ErrorKind::Capturing => {
+                let kept = mem::ManuallyDrop::new(self.overdue.take(self.raw));
+                let bytes = kept.as_ref().map_or(0, |kept| kept.bytes);
+                self.device.report(bytes, &error.with_bytes(bytes));
+            }
+            _ => {
+                let successor = Self {
+                    device: self.device.clone(),
+                    raw: self.raw,
+                    id: self.id,
+                    recorded: Mutex::new(0),
+                    overdue: Arc::default(),
+                    owner: self.owner.replace(Mutex::new(Box::new(()))),
+                };
+                let mut kept = Kept::default();
+                kept.add(Arc::new(successor), 0);
+                self.overdue.add(self.raw, kept);
+            }
         }
     }
 }
 
 impl Drop for StreamHandle {
     fn drop(&mut self) {
-        let parts = (self.owner.take(), mem::take(&mut self.overdue));
-        let Some(parts) = self.device.leak_if_forked(parts, 0) else {
+        let Some(owner) = self.device.leak_if_forked(self.owner.take(), 0) else {
             return;
         };
-        (self.owner, self.overdue) = parts;
-        if self.overdue.is_waiting() {
-            self.settle_or_leak_overdue();
+        self.owner = owner;
+        if self.overdue.has(self.raw) {
+            self.leave_overdue();
         }
         if self.owner.is_none() {
             // SAFETY: `Stream::new` created it, and this was its last handle.

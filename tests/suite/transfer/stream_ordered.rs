@@ -15,6 +15,7 @@ cases![
     both(frees_and_captures_race).own_process().seconds(150),
     both(the_free_follows_the_kernels_before_the_drop).own_process(),
     sim(memory_dropped_in_a_capture_goes_with_the_next_call),
+    sim(overdue_memory_outlives_the_handle_of_another_library_s_stream),
     sim(a_reclaim_frees_on_no_user_s_stream),
 ];
 
@@ -135,20 +136,52 @@ fn memory_dropped_in_a_capture_goes_with_the_next_call(rig: &Rig) -> Outcome {
         rig.device().reclaim();
         sim(rig).report().device_bytes
     };
-    for ends_the_stream in [false, true] {
+    for way in 0..3 {
         let stream = Stream::new(rig.device())?;
         let scratch = DeviceBuf::<u8>::zeroed_on(&stream, LEN)?;
         let capture = rig.begin_capture(&stream)?;
         drop(scratch);
         capture.end()?;
         assert_eq!(in_use(), LEN);
-        match ends_the_stream {
-            true => drop(stream),
-            false => stream.synchronize()?,
+        match way {
+            0 => drop(stream),
+            1 => drop(DeviceBuf::<u8>::zeroed_on(&stream, 1)?),
+            _ => stream.synchronize()?,
         }
         eventually(|| in_use() == 0);
     }
     assert_eq!(rig.device().leaked_bytes(), 0);
+    Ok(())
+}
+
+fn overdue_memory_outlives_the_handle_of_another_library_s_stream(rig: &Rig) -> Outcome {
+    let (gpu, theirs) = (rig.device(), Stream::new(rig.device())?);
+    // SAFETY: the clone keeps the handle live.
+    let wrap = || unsafe { Stream::from_raw(gpu, theirs.as_raw(), theirs.clone()) }.unwrap();
+    let captured = DeviceBuf::<u8>::zeroed_on(&wrap(), LEN)?;
+    let capture = rig.begin_capture(&theirs)?;
+    drop(captured);
+    capture.end()?;
+
+    let (hidden, dropped) = (
+        DeviceBuf::<u8>::zeroed_on(&Stream::legacy(gpu), LEN)?,
+        Flag::default(),
+    );
+    let raised = dropped.on_drop();
+    let owner = register(gpu, Owner::new(OnDrop::new(move || drop((hidden, raised)))));
+    let owner = owner.map_err(cuda_pinned::Error::from)?;
+    drop(
+        Stream::new(gpu)?
+            .lend(owner, drop)
+            .map_err(cuda_pinned::Error::from)?,
+    );
+    eventually(|| dropped.is_raised());
+
+    assert_eq!(sim(rig).report().device_bytes, 2 * LEN);
+    wrap().synchronize()?;
+    Stream::legacy(gpu).synchronize()?;
+    gpu.reclaim();
+    assert_eq!((sim(rig).report().device_bytes, gpu.leaked_bytes()), (0, 0));
     Ok(())
 }
 
