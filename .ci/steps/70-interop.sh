@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # The optional adapters: absent by default, each one alone, and all of them together.
 
-for package in cuda-pinned:'bytes|half|memmap2|num-complex|tracing|cudarc' cuda-pinned-cli:'cudarc|arrow-.*'; do
+for package in cuda-pinned:'bytes|half|memmap2|num-complex|safetensors|tracing|cudarc' cuda-pinned-cli:'cudarc|arrow-.*'; do
     crates=$(cargo tree --locked --package "${package%%:*}" --edges normal,build --prefix none)
     if grep -E "^(${package#*:}) v" <<<"$crates"; then
         echo "the default build of ${package%%:*} pulls these in" >&2
@@ -10,7 +10,7 @@ for package in cuda-pinned:'bytes|half|memmap2|num-complex|tracing|cudarc' cuda-
 done
 
 # cudarc builds only once a version and a way to load are chosen, as its user's manifest does.
-for features in bytes dlpack half memmap2 num-complex tracing cudarc,cudarc/cuda-12000,cudarc/dynamic-loading; do
+for features in bytes dlpack half memmap2 num-complex safetensors tracing cudarc,cudarc/cuda-12000,cudarc/dynamic-loading; do
     cargo check --locked --package cuda-pinned --features "$features"
 done
 

@@ -48,6 +48,7 @@
 //! |---|---|
 //! | `sim` | The [simulator](manual::simulator), for tests without a GPU |
 //! | `packed` | Lossless packing on the GPU, for data that is offloaded and brought back |
+//! | `safetensors` | A [reader of checkpoints](manual::checkpoints): files, indexes and model folders |
 //! | `linked`, `static` | libcudart linked at build time |
 //! | `cudarc`, `dlpack`, `bytes`, `memmap2` | [Adapters](manual::interop) for those libraries |
 //! | `half`, `num-complex` | Their types as elements |
@@ -73,6 +74,8 @@ mod pool;
 mod progress;
 pub mod raw;
 mod runtime;
+#[cfg(feature = "safetensors")]
+pub mod safetensors;
 #[cfg(feature = "sim")]
 pub mod sim;
 mod staging;

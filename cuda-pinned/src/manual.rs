@@ -21,6 +21,7 @@ macro_rules! pages {
 }
 
 pages! {
+    checkpoints,
     choosing,
     gather,
     graphs,

@@ -13,6 +13,7 @@ mod packed;
 mod pool;
 mod random;
 mod rig;
+mod safetensors;
 mod staging;
 mod surface;
 mod sweep;
@@ -68,6 +69,9 @@ fn main() -> std::process::ExitCode {
         pool::waiting::cases,
         random::cases,
         rig::cases,
+        safetensors::cases,
+        safetensors::damage::cases,
+        safetensors::folders::cases,
         staging::cases,
         #[cfg(target_os = "linux")]
         staging::checkpoints::cases,

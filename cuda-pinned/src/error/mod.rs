@@ -76,6 +76,8 @@ pub enum ErrorKind {
     Cancelled = 20,
     /// A call into the OS, a reader or a writer failed. See [`Error::io`].
     Io = 21,
+    /// A checkpoint is damaged, incomplete or ambiguous, or lacks a tensor that was asked for.
+    Checkpoint = 22,
 }
 
 /// A failure: what was tried, with which size, why it failed and what to do.
@@ -322,6 +324,7 @@ mod tests {
             TimedOut,
             Cancelled,
             Io,
+            Checkpoint,
         ];
         for (kind, number) in kinds.into_iter().zip(0..) {
             assert_eq!(kind as u32, number, "{kind:?}");

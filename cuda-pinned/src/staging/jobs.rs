@@ -143,6 +143,30 @@ impl<'a> UploadJob<'a> {
         self
     }
 
+    /// As [`file_2d`](Self::file_2d), for the bytes of the tensor `name`.
+    #[cfg(feature = "safetensors")]
+    pub(crate) fn tensor_rows<T: Pod>(
+        &mut self,
+        name: &'a str,
+        (file, offset, layout): (&'a File, u64, Layout<u8>),
+        destination: impl DeviceDestination<T> + 'a,
+    ) -> &mut Self {
+        let (label, bytes) = (
+            super::list::Label::Tensor(name),
+            layout.width() * layout.height(),
+        );
+        let host = Source::File(file, Rows::of(offset, layout));
+        self.list
+            .add_as(label, host, destination, |len| match len * size_of::<T>() {
+                room if room == bytes => Ok(()),
+                room => {
+                    let message = format!("it has {bytes} bytes, and its destination {room}");
+                    Err(Error::new(ErrorKind::LengthMismatch, message))
+                }
+            });
+        self
+    }
+
     /// Adds elements that `fill` computes, for example by converting or decoding others.
     ///
     /// `fill(first, out)` writes the elements from index `first` on into `out`, which is zeroed

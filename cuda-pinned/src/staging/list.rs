@@ -1,7 +1,7 @@
 //! The pieces of a job that has yet to run.
 #![forbid(unsafe_code)]
 
-use std::mem;
+use std::{fmt, mem};
 
 use super::chunk::{Outline, Packing};
 use super::pipeline::{Job, ProgressFn};
@@ -35,6 +35,24 @@ impl<H> BoundPiece<H> {
     }
 }
 
+/// What a message calls a piece.
+#[derive(Clone, Copy)]
+pub(super) enum Label<'a> {
+    /// As the user counts the pieces, which includes the empty ones.
+    Number(usize),
+    #[cfg_attr(not(feature = "safetensors"), expect(dead_code))]
+    Tensor(&'a str),
+}
+
+impl fmt::Display for Label<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Number(number) => write!(f, "piece {number}"),
+            Self::Tensor(name) => write!(f, "tensor {name:?}"),
+        }
+    }
+}
+
 type Binder<'a> = Box<dyn FnOnce(&mut Submission<'a>) -> Result<usize> + 'a>;
 
 pub(super) struct List<'a, H> {
@@ -42,8 +60,7 @@ pub(super) struct List<'a, H> {
     stream: &'a Stream,
     pub watcher: Option<Box<ProgressFn<'a>>>,
     pieces: Vec<(H, Binder<'a>, usize)>,
-    /// For each of those, its number as the user counts them, which includes the empty ones.
-    numbers: Vec<usize>,
+    labels: Vec<Label<'a>>,
     added: usize,
     /// The earliest piece that was refused.
     refusal: Option<Error>,
@@ -58,7 +75,7 @@ impl<'a, H> List<'a, H> {
             stream,
             watcher: None,
             pieces: Vec::new(),
-            numbers: Vec::new(),
+            labels: Vec::new(),
             added: 0,
             refusal: None,
             spoilt: false,
@@ -76,16 +93,26 @@ impl<'a, H> List<'a, H> {
         device: impl Bind<T> + 'a,
         check: impl FnOnce(usize) -> Result<()>,
     ) {
-        let (len, index) = (device.elements(Token(())), self.len());
+        self.add_as(Label::Number(self.len()), host, device, check);
+    }
+
+    pub fn add_as<T>(
+        &mut self,
+        label: Label<'a>,
+        host: H,
+        device: impl Bind<T> + 'a,
+        check: impl FnOnce(usize) -> Result<()>,
+    ) {
+        let len = device.elements(Token(()));
         let bytes = len * size_of::<T>();
         self.added += 1;
         if let Err(error) = check(len) {
             self.refusal
-                .get_or_insert_with(|| error.at(format!("piece {index}")));
+                .get_or_insert_with(|| error.at(label.to_string()));
         } else if bytes > 0 {
             let bind = Box::new(|submission: &mut Submission<'a>| device.bind(submission));
             self.pieces.push((host, bind, bytes));
-            self.numbers.push(index);
+            self.labels.push(label);
         }
     }
 
@@ -94,7 +121,7 @@ impl<'a, H> List<'a, H> {
         &mut self,
         run: impl FnOnce(Job<'_, 'a>, &[BoundPiece<H>]) -> Result<()>,
     ) -> Result<()> {
-        let (pieces, numbers) = (mem::take(&mut self.pieces), mem::take(&mut self.numbers));
+        let (pieces, labels) = (mem::take(&mut self.pieces), mem::take(&mut self.labels));
         let added = mem::take(&mut self.added);
         if mem::replace(&mut self.spoilt, true) && added == 0 {
             let message = "the job's last run failed and emptied it; add the pieces to try again";
@@ -102,19 +129,23 @@ impl<'a, H> List<'a, H> {
         }
         self.refusal.take().map_or(Ok(()), Err)?;
         let mut submission = self.stager.submission(self.stream)?;
-        let bind = |(host, bind, bytes): (H, Binder<'a>, usize)| {
+        let bind = |((host, bind, bytes), label): ((H, Binder<'a>, usize), &Label<'_>)| {
             Ok(BoundPiece {
                 host,
-                device: bind(&mut submission)?,
+                device: bind(&mut submission).map_err(|error| error.at(label.to_string()))?,
                 bytes,
             })
         };
-        let pieces = pieces.into_iter().map(bind).collect::<Result<Vec<_>>>()?;
+        let pieces = pieces
+            .into_iter()
+            .zip(&labels)
+            .map(bind)
+            .collect::<Result<Vec<_>>>()?;
         let job = Job {
             stager: self.stager,
             bound: submission,
             watcher: self.watcher.as_deref_mut(),
-            numbers: &numbers,
+            labels: &labels,
         };
         run(job, &pieces)?;
         self.spoilt = false;

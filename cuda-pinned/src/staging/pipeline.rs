@@ -11,6 +11,7 @@ use std::{io, thread};
 use super::blocks::{Risk, StagingBlock};
 use super::chunk::{Cutter, Outline, Packing, Parts, Segment};
 use super::copy::Copier;
+use super::list::Label;
 use super::resources::Resources;
 use super::send::send;
 use crate::error::{Error, ErrorKind, Result};
@@ -42,8 +43,7 @@ pub(super) struct Job<'a, 'w> {
     pub stager: &'a Resources,
     pub bound: Submission<'a>,
     pub watcher: Option<&'a mut ProgressFn<'w>>,
-    /// For each piece, the number that the user knows it by.
-    pub numbers: &'a [usize],
+    pub labels: &'a [Label<'a>],
 }
 
 /// How a job is to be led.
@@ -110,7 +110,7 @@ pub(super) struct Pipeline<'p, 'env> {
     /// The copies that use the caller's own memory.
     borrowed: InFlight,
     tally: Tally<'p>,
-    numbers: &'p [usize],
+    labels: &'p [Label<'p>],
     watcher: Option<&'p mut ProgressFn<'p>>,
     heard: (u64, Option<Instant>),
     backoff: Backoff,
@@ -180,7 +180,7 @@ pub(super) fn run<'env>(
             burst: (Event::NONE, 0),
             borrowed: InFlight::default(),
             tally,
-            numbers: job.numbers,
+            labels: job.labels,
             watcher: job.watcher.map(|watcher| watcher as &mut ProgressFn<'_>),
             heard: (0, None),
             backoff: Backoff::new(),
@@ -401,8 +401,8 @@ impl<'env> Pipeline<'_, 'env> {
         last.bytes = at.1;
         good.extend(Some(last).filter(|last| last.bytes > 0));
         let Outline { bytes, .. } = self.cutter.outlines()[last.piece];
-        let (number, after) = (self.numbers[last.piece], last.offset + last.bytes);
-        let place = format!("piece {number}, after {after} of its {bytes} bytes");
+        let (label, after) = (self.labels[last.piece], last.offset + last.bytes);
+        let place = format!("{label}, after {after} of its {bytes} bytes");
         Some((good, Error::from_io(call, error).at(place)))
     }
 

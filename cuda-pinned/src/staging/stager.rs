@@ -203,7 +203,7 @@ impl Stager {
             stager: &self.0,
             bound,
             watcher: None,
-            numbers: &[0],
+            labels: &[super::list::Label::Number(0)],
         }
     }
 
