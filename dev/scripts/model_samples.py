@@ -14,8 +14,8 @@ import json
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import hf_hub_download  # type: ignore[import-not-found]
-from tokenizers import Tokenizer  # type: ignore[import-not-found]
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK = 16384  # values

@@ -12,6 +12,7 @@ from cuda_pinned._errors import (
     CheckpointError,
     CudaError,
     Error,
+    MismatchError,
     OutOfMemoryError,
     UnavailableError,
 )
@@ -33,6 +34,7 @@ __all__ = [
     "CudaError",
     "Error",
     "MemoryStats",
+    "MismatchError",
     "OutOfMemoryError",
     "UnavailableError",
     "copy",

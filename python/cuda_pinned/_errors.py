@@ -17,6 +17,10 @@ class CheckpointError(Error, ValueError):
     """A checkpoint is damaged or incomplete, or lacks a tensor that was asked for."""
 
 
+class MismatchError(CheckpointError, RuntimeError):
+    """A checkpoint's names or shapes are not those of the model that it is to be loaded into."""
+
+
 class CudaError(Error, RuntimeError):
     """A CUDA call failed."""
 

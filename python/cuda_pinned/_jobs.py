@@ -13,14 +13,18 @@ HOST = -1
 """Stands for the host where a GPU's ordinal is expected."""
 
 
+def require_function(progress: Progress | None) -> None:
+    if progress is not None and not callable(progress):
+        raise TypeError(f"progress must be a function, not {type(progress).__name__}")
+
+
 class Meter:
     """Adds up the progress of the jobs that one call is made of."""
 
     __slots__ = ("_done", "_progress", "_total")
 
     def __init__(self, progress: Progress | None, total: int) -> None:
-        if progress is not None and not callable(progress):
-            raise TypeError(f"progress must be a function, not {type(progress).__name__}")
+        require_function(progress)
         self._progress, self._total, self._done = progress, total, 0
 
     def callback(self, size: int) -> Callable[[int], object] | None:

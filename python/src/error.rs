@@ -41,7 +41,7 @@ impl From<std::io::Error> for Failure {
 }
 
 /// Python picks the subclass, such as `FileNotFoundError`, from the number.
-pub fn os_error(cause: &std::io::Error, message: String) -> PyErr {
+fn os_error(cause: &std::io::Error, message: String) -> PyErr {
     match cause.raw_os_error() {
         Some(number) if cfg!(unix) => PyOSError::new_err((number, message)),
         _ => std::io::Error::new(cause.kind(), message).into(),
@@ -61,6 +61,7 @@ fn class_of(error: &Error) -> &'static str {
         (ErrorKind::Capturing, _) | (_, Some(CudaError::StreamCaptureUnsupported)) => {
             "CaptureError"
         }
+        (ErrorKind::Checkpoint, _) => "CheckpointError",
         (_, Some(_)) => "CudaError",
         _ => "ArgumentError",
     }

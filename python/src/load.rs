@@ -1,51 +1,212 @@
 //! Reading tensors out of checkpoint files.
 
-use std::io::{Read, Seek, SeekFrom};
+use std::collections::VecDeque;
+use std::io::Read;
+use std::ops::ControlFlow;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+use std::{mem, process};
 
-use cuda_pinned::image::Layout;
+use cuda_pinned::safetensors::Tensor;
+use cuda_pinned::{DeviceView, Event, Progress, Stream};
 use pyo3::prelude::*;
 
+use crate::checkpoint::Stored;
 use crate::copy::host_mut;
-use crate::error::Result;
-use crate::header::Shard;
-use crate::job::{HOST_STEP, Job, Reporter};
+use crate::error::{Failure, Result};
+use crate::gpu::{Gpu, lock};
+use crate::job::{HOST_STEP, Reporter};
 
-/// Rows of a file, to be packed at an address: the file, the first row's offset, the bytes in a
-/// row, the number of rows, the step between them, and the address. It is not empty.
-#[derive(Debug, FromPyObject)]
-pub struct Piece(Py<Shard>, u64, usize, usize, usize, u64);
-
-impl Piece {
-    fn end(&self) -> u64 {
-        self.5 + (self.2 * self.3) as u64
-    }
-}
+/// A tensor that is not empty, and the address at which it is to lie.
+type Piece = (Py<Stored>, u64);
 
 /// PyTorch pads each tensor on a GPU to a multiple of this.
 const ALIGNMENT: u64 = 512;
 
-#[pyfunction]
-pub fn load_to_device(py: Python<'_>, job: Job, pieces: Vec<Piece>, direct_io: bool) -> Result {
-    job.run(py, |job| {
-        let mut uploads = job.stager.uploads(&job.stream);
-        // A view takes two CUDA calls to check, so tensors that lie side by side share one.
-        for run in pieces.chunk_by(|one, next| next.5.wrapping_sub(one.end()) < ALIGNMENT) {
-            let (start, end) = (run[0].5, run[run.len() - 1].end());
-            // SAFETY: the range is tensors among the job's owners, and padding in their pages.
-            let all = unsafe { job.view(start, (end - start) as usize) }?;
-            for &Piece(ref shard, offset, width, height, pitch, address) in run {
-                let (file, at) = (&shard.get().file, (address - start) as usize);
-                let to = all.slice(at..at + width * height)?;
-                match height {
-                    1 => uploads.file(file, offset, to),
-                    _ => uploads.file_2d(file, offset, Layout::new(width, height, pitch)?, to),
-                };
+/// The longest that a wait goes without a look at whether it should end.
+const GLANCE: Duration = Duration::from_millis(20);
+
+struct Batch {
+    /// Behind the work that may still be using the memory.
+    after: Event,
+    pieces: Vec<(Tensor, u64)>,
+}
+
+#[derive(Debug, Default)]
+struct Shared {
+    done: AtomicU64,
+    stop: AtomicBool,
+}
+
+/// Loads batches of tensors in order, on a thread and a stream of its own, while its caller
+/// allocates the next ones or uses the last.
+#[derive(Debug)]
+#[pyclass(module = "cuda_pinned._native")]
+pub struct Loader {
+    gpu: &'static Gpu,
+    shared: Arc<Shared>,
+    /// `None` once it is closed. The thread says whether its copies are known to have ended.
+    worker: Option<(Sender<Batch>, JoinHandle<bool>)>,
+    /// For each batch, an event behind its copies.
+    enqueued: Mutex<Receiver<Result<Event>>>,
+    /// For each batch that has not been waited for, what keeps its memory alive.
+    owners: VecDeque<Py<PyAny>>,
+    process: u32,
+}
+
+#[pymethods]
+impl Loader {
+    #[new]
+    fn new(py: Python<'_>, ordinal: usize, direct_io: bool) -> Result<Self> {
+        let (gpu, shared) = (Gpu::get(py, ordinal)?, Arc::<Shared>::default());
+        let stream = py.detach(|| gpu.stager().and_then(|_| Ok(Stream::new(&gpu.device)?)))?;
+        let ((batches, queue), (results, enqueued)) = (mpsc::channel(), mpsc::channel());
+        let theirs = Arc::clone(&shared);
+        let work = move || {
+            for batch in queue {
+                let result = load(gpu, &stream, &batch, direct_io, &theirs);
+                let failed = result.is_err();
+                if results.send(result).is_err() || failed {
+                    break;
+                }
             }
+            let ended = stream.synchronize();
+            ended.map_or_else(
+                |error| error.cuda().is_some_and(|code| code.is_fatal()),
+                |()| true,
+            )
+        };
+        let thread = thread::Builder::new()
+            .name("cuda-pinned-load".into())
+            .spawn(work)?;
+        Ok(Self {
+            gpu,
+            shared,
+            worker: Some((batches, thread)),
+            enqueued: Mutex::new(enqueued),
+            owners: VecDeque::new(),
+            process: process::id(),
+        })
+    }
+
+    /// Queues a batch, which starts after the work that is on `stream` now.
+    fn add(&mut self, stream: usize, owners: Py<PyAny>, pieces: Vec<Piece>) -> Result {
+        // SAFETY: it is a framework's current stream, which this thread keeps current.
+        let after = unsafe { self.gpu.stream(stream) }?.record()?;
+        let pieces = Vec::from_iter(pieces.iter().map(|(one, to)| (one.get().0.clone(), *to)));
+        self.owners.push_back(owners);
+        // If the thread has failed, `wait` says why.
+        _ = self.sender()?.send(Batch { after, pieces });
+        Ok(())
+    }
+
+    /// Waits a moment for the earliest batch that is left, and says whether it has arrived.
+    fn wait(&mut self, py: Python<'_>) -> Result<bool> {
+        self.sender()?;
+        let arrived = py.detach(|| match lock(&self.enqueued).recv_timeout(GLANCE) {
+            Ok(enqueued) => Ok(enqueued?.wait().map(|()| true)?),
+            Err(RecvTimeoutError::Timeout) => Ok(false),
+            Err(RecvTimeoutError::Disconnected) => Err(ended()),
+        })?;
+        if arrived {
+            self.owners.pop_front();
         }
-        uploads.direct_io(direct_io);
-        uploads.on_progress(job.reporter.watcher()).run()?;
-        job.finish()
-    })
+        Ok(arrived)
+    }
+
+    /// The bytes that have been read so far.
+    #[getter]
+    fn done(&self) -> u64 {
+        self.shared.done.load(Relaxed)
+    }
+
+    /// Stops. Its stream waits for no other, so that takes a moment at most.
+    fn close(&mut self, py: Python<'_>) {
+        py.detach(|| self.stop());
+        self.owners.clear();
+    }
+}
+
+fn ended() -> Failure {
+    let message = "the load has ended, or began in the process that this one was forked from";
+    Failure::Named("UnavailableError", message.into())
+}
+
+impl Loader {
+    fn sender(&self) -> Result<&Sender<Batch>> {
+        let worker = self
+            .worker
+            .as_ref()
+            .filter(|_| self.process == process::id());
+        worker.map(|(sender, _)| sender).ok_or_else(ended)
+    }
+
+    fn stop(&mut self) {
+        let Some((batches, thread)) = self.worker.take() else {
+            return;
+        };
+        if self.process != process::id() {
+            // The channels may be locked for good, and the memory is the parent's to free.
+            let enqueued = mem::replace(&mut self.enqueued, Mutex::new(mpsc::channel().1));
+            return mem::forget((batches, thread, enqueued, mem::take(&mut self.owners)));
+        }
+        self.shared.stop.store(true, Relaxed);
+        drop(batches);
+        if !thread.join().unwrap_or(false) {
+            mem::forget(mem::take(&mut self.owners));
+        }
+    }
+}
+
+impl Drop for Loader {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+fn load(
+    gpu: &Gpu,
+    stream: &Stream,
+    batch: &Batch,
+    direct_io: bool,
+    shared: &Shared,
+) -> Result<Event> {
+    // On the host, so that stopping never has to wait for the user's stream.
+    while shared.stop.load(Relaxed) || !batch.after.wait_timeout(GLANCE) {
+        if shared.stop.load(Relaxed) {
+            return Err(ended());
+        }
+    }
+    batch.after.wait()?;
+    let mut uploads = gpu.stager()?.uploads(stream);
+    let end = |(tensor, address): &(Tensor, u64)| address + tensor.bytes() as u64;
+    // A view takes two CUDA calls to check, so tensors that lie side by side share one.
+    for run in batch
+        .pieces
+        .chunk_by(|one, next| next.1.wrapping_sub(end(one)) < ALIGNMENT)
+    {
+        let (start, bytes) = (run[0].1, (end(&run[run.len() - 1]) - run[0].1) as usize);
+        // SAFETY: the range is tensors and padding in their pages. The loader keeps their owners
+        // until this stream has passed.
+        let all = unsafe { DeviceView::<u8>::from_raw(&gpu.device, start, bytes, ()) }?;
+        for (tensor, address) in run {
+            let at = (address - start) as usize;
+            uploads.tensor(tensor, all.slice(at..at + tensor.bytes())?);
+        }
+    }
+    let before = shared.done.load(Relaxed);
+    let watch = move |progress: Progress| {
+        shared.done.store(before + progress.done, Relaxed);
+        match shared.stop.load(Relaxed) {
+            true => ControlFlow::Break(()),
+            false => ControlFlow::Continue(()),
+        }
+    };
+    uploads.direct_io(direct_io).on_progress(watch).run()?;
+    Ok(stream.record()?)
 }
 
 /// It needs no GPU.
@@ -53,16 +214,14 @@ pub fn load_to_device(py: Python<'_>, job: Job, pieces: Vec<Piece>, direct_io: b
 pub fn load_to_host(py: Python<'_>, pieces: Vec<Piece>, callback: Option<Py<PyAny>>) -> Result {
     py.detach(|| {
         let reporter = Reporter::new(callback.as_ref());
-        for &Piece(ref shard, offset, width, height, pitch, address) in &pieces {
-            let mut file = &shard.get().file;
+        for (stored, address) in &pieces {
+            let Stored(tensor) = stored.get();
             // SAFETY: the range is a tensor that the caller holds, and leaves alone meanwhile.
-            let tensor = unsafe { host_mut::<u8>(address as usize, width * height) };
-            for (index, row) in tensor.chunks_mut(width).enumerate() {
-                file.seek(SeekFrom::Start(offset + (index * pitch) as u64))?;
-                for step in row.chunks_mut(HOST_STEP) {
-                    file.read_exact(step)?;
-                    reporter.advance(step.len() as u64)?;
-                }
+            let to = unsafe { host_mut::<u8>(*address as usize, tensor.bytes()) };
+            let mut reader = tensor.reader();
+            for step in to.chunks_mut(HOST_STEP) {
+                reader.read_exact(step)?;
+                reporter.advance(step.len() as u64)?;
             }
         }
         Ok(())

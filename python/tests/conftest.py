@@ -73,6 +73,11 @@ def cupy(real_gpu: None) -> Any:
 
 
 @pytest.fixture(scope="session")
+def transformers() -> Any:
+    return library("transformers")
+
+
+@pytest.fixture(scope="session")
 def jax() -> Any:
     return library("jax")
 

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -39,6 +39,10 @@ def same(left: Tensor, right: Tensor) -> bool:
 
     alike = (left.shape, left.dtype) == (right.shape, right.dtype)
     return alike and torch.equal(bits(left), bits(right))
+
+
+def all_same(left: Mapping[str, Tensor], right: Mapping[str, Tensor]) -> bool:
+    return left.keys() == right.keys() and all(same(left[name], right[name]) for name in left)
 
 
 class RealGpu:
@@ -102,7 +106,7 @@ class SimulatedGpu:
         return self._empty_like(torch.empty(shape, dtype=dtype), gpu)
 
     def _empty_like(self, tensor: Tensor, gpu: int) -> Tensor:
-        like = torch.empty_like(tensor)
+        like = torch.empty_like(tensor, device="cpu")
         if gpu == HOST:
             return like
         memory = np.frombuffer(_native.SimulatedMemory(gpu, like.nbytes), np.uint8)

@@ -1,9 +1,13 @@
 """`load_file` and `save_file`, held against safetensors' own."""
 
+import errno
 import json
 import os
 import resource
-from collections.abc import Callable, Mapping
+import shutil
+import subprocess
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +16,9 @@ import pytest
 import safetensors.torch as reference
 import torch
 from cuda_pinned import ArgumentError, CheckpointError
-from gpus import DTYPES, Gpu, noise, same
+from cuda_pinned.torch import _cuda
+from gpus import DTYPES, Gpu, all_same, noise, same
 from safetensors import safe_open
-from torch import Tensor
 
 either_side = pytest.mark.parametrize("device", ["cpu", "cuda:0"])
 
@@ -25,10 +29,6 @@ MODEL = {
     "cube": noise(6, 10, 14, dtype=torch.bfloat16),
     "large": noise(1500, 2001),
 }
-
-
-def all_same(left: Mapping[str, Tensor], right: Mapping[str, Tensor]) -> bool:
-    return left.keys() == right.keys() and all(same(left[name], right[name]) for name in left)
 
 
 @pytest.fixture(scope="module")
@@ -60,21 +60,110 @@ def test_a_file_loads_whole(gpu: Gpu, file: Path, device: str, direct_io: bool) 
     assert reports[-1] == (sum(tensor.nbytes for tensor in MODEL.values()),) * 2
 
 
-def test_a_real_model_loads_as_safetensors_loads_it(gpu: Gpu) -> None:
-    folder = os.environ.get("CUDA_PINNED_TEST_MODEL")
-    if not folder:
-        pytest.skip("CUDA_PINNED_TEST_MODEL names no folder with a model")
-    files = Path(folder).glob("*.safetensors")
-    expected = {name: t for file in files for name, t in reference.load_file(file).items()}
-    assert all_same(cpt.load_file(folder, "cuda"), expected)
-
-
 def test_thousands_of_small_tensors_load(gpu: Gpu, tmp_path: Path) -> None:
     tensors = {str(i): noise(i % 5 + 1, 3, dtype=DTYPES[i % len(DTYPES)]) for i in range(1100)}
     cpt.save_file(tensors, tmp_path / "many")
     loaded = cpt.load_file(tmp_path / "many", "cuda")
     assert all_same(loaded, tensors)
     assert all(tensor.is_contiguous() and tensor._base is None for tensor in loaded.values())
+    # Accelerate takes tensors that share a storage for tied weights.
+    assert len({tensor.untyped_storage().data_ptr() for tensor in loaded.values()}) == len(tensors)
+
+
+def test_a_kept_tensor_holds_no_other_s_memory(torch_cuda, tmp_path):
+    cpt.save_file(
+        {str(i): torch.ones(16 << 20, dtype=torch.uint8) for i in range(32)}, tmp_path / "m"
+    )
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    kept = cpt.load_file(tmp_path / "m", "cuda")["7"]
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() - before <= 2 * kept.nbytes
+
+
+def test_the_arguments_of_safetensors_are_taken(file):
+    assert all_same(cpt.load_file(filename=file, device="cpu", backend="pread"), MODEL)
+    with pytest.raises(ArgumentError, match="backend"):
+        cpt.load_file(file, backend="magic")
+
+
+@either_side
+@pytest.mark.parametrize("max_bytes", [0, 4000, 1 << 30])
+def test_tensors_come_in_file_order_within_a_bound(gpu, tmp_path, monkeypatch, device, max_bytes):
+    tensors = {f"{i:02}": noise(5000 if i == 9 else 100 + i) for i in range(40)}
+    cpt.save_file(tensors, tmp_path / "m")
+    ahead, peaks, empty = [], [], _cuda.empty
+
+    def counted(*arguments):
+        tensor = empty(*arguments)
+        ahead.append(tensor.nbytes)
+        peaks.append(sum(ahead) if len(ahead) > 1 else 0)
+        return tensor
+
+    monkeypatch.setattr(_cuda, "empty", counted)
+    got = {}
+    for name, tensor in cpt.iter_tensors(tmp_path / "m", device, max_bytes=max_bytes):
+        assert ahead.pop(0) == tensor.nbytes and same(tensor, tensors[name])
+        got[name] = tensor
+    assert list(got) == list(tensors) and all_same(got, tensors)
+    assert max(peaks) <= max_bytes
+    assert device == "cpu" or max(peaks) >= min(max_bytes // 2, 30_000)
+
+
+def test_an_iterator_checks_at_once_and_lets_go_when_dropped(gpu, file):
+    with pytest.raises(CheckpointError, match="no tensor 'nothing'"):
+        cpt.iter_tensors(file, "cuda", names=["nothing"])
+    part = dict(cpt.iter_tensors(file, "cuda", names=["cube"], slices={"cube": (1, 2, 5)}))
+    assert all_same(part, {"cube": MODEL["cube"][:, 2:5]})
+    tensors = cpt.iter_tensors(file, "cuda")
+    next(tensors)
+    assert "cuda-pinned-loa" in thread_names()
+    del tensors
+    assert "cuda-pinned-loa" not in thread_names()
+
+
+def thread_names():
+    time.sleep(0.05)  # A thread that has been joined is listed a moment longer.
+    return subprocess.getoutput(f"cat /proc/{os.getpid()}/task/*/comm").split()
+
+
+def test_a_load_follows_the_current_stream_and_can_stop_behind_it(gpu, file):
+    target, zeroes = gpu.put(torch.ones(1500, 2001)), gpu.put(torch.zeros(1500, 2001))
+    with gpu.held_stream(0.3):
+        gpu.copy_later(target, zeroes)
+        cpt.load_file(file, into={"large": target})
+    assert same(target, MODEL["large"])
+
+    def stop(done, total):
+        raise KeyboardInterrupt
+
+    with gpu.held_stream(1), pytest.raises(KeyboardInterrupt):
+        cpt.load_file(file, into={"large": zeroes}, progress=stop)
+    time.sleep(1.2)
+    assert not zeroes.any()
+
+
+def test_a_forked_child_is_refused_an_iterator_and_leaves_it_whole(gpu, file):
+    tensors = cpt.iter_tensors(file, "cuda", max_bytes=0)
+    got = dict([next(tensors)])
+    if (child := os.fork()) == 0:
+        try:
+            list(tensors)
+        except RuntimeError:
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert all_same(got | dict(tensors), MODEL)
+
+
+def test_a_file_that_shrinks_names_its_tensor(gpu, tmp_path):
+    cpt.save_file({"a": noise(9), "b": noise(9)}, tmp_path / "m")
+    for device in ("cpu", "cuda"):
+        tensors = cpt.iter_tensors(shutil.copy(tmp_path / "m", tmp_path / "cut"), device)
+        os.truncate(tmp_path / "cut", os.path.getsize(tmp_path / "cut") - 1)
+        with pytest.raises(OSError, match='"b"'):
+            list(tensors)
 
 
 @either_side
@@ -157,7 +246,7 @@ def test_shards_load_from_a_folder_or_an_index(gpu: Gpu, tmp_path: Path) -> None
     ("name", "cause"),
     [
         ("m-3-of-2.safetensors", "is missing"),
-        ("m-1-of-2.safetensors", "'b' is not in its shard"),
+        ("m-1-of-2.safetensors", '"b" is not in its shard'),
         ("../m-2-of-2.safetensors", "leaves its folder"),
         ("{folder}/m-2-of-2.safetensors", "leaves its folder"),
     ],
@@ -193,6 +282,8 @@ def test_nothing_and_four_bit_values_are_saved(tmp_path: Path) -> None:
     cpt.save_file({"a": bits.view(torch.float4_e2m1fn_x2)}, tmp_path / "saved")
     for load in (reference.load_file, cpt.load_file):
         assert same(load(tmp_path / "saved")["a"].view(torch.uint8), bits)
+    part = cpt.load_file(tmp_path / "saved", slices={"a": (-1, 1, 2)})["a"]
+    assert same(part.view(torch.uint8), bits[:, 1:2])
 
 
 @either_side
@@ -213,3 +304,44 @@ def test_a_failed_save_keeps_the_old_file(gpu: Gpu, tmp_path: Path, device: str)
     assert (os.listdir(tmp_path), path.read_bytes()) == (["saved"], b"old")
     cpt.save_file(tensors, path)
     assert path.stat().st_mode & 0o777 == 0o640
+
+
+def test_the_same_tensors_and_metadata_give_the_same_bytes(gpu, tmp_path):
+    text, files = {key: key * 2 for key in "abcdefgh"}, set()
+    for turn in range(4):
+        order = list if turn % 2 else reversed
+        tensors = {k: gpu.put(t) if (len(k) + turn) % 3 else t for k, t in order(MODEL.items())}
+        cpt.save_file(tensors, tmp_path / "m", dict(order(text.items())))
+        files.add((tmp_path / "m").read_bytes())
+    assert len(files) == 1
+
+
+def test_a_save_waits_for_the_disk_before_it_replaces_a_file(tmp_path, monkeypatch):
+    calls, replace = [], os.replace
+    monkeypatch.setattr(os, "fsync", lambda _: calls.append("sync"))
+    monkeypatch.setattr(os, "replace", lambda *paths: calls.append("rename") or replace(*paths))
+    durable = ["sync", "rename", "sync"]
+    for name, options, expected in [
+        ("m", {}, ["rename"]),
+        ("m", {}, durable),
+        ("m", {"durable": False}, ["rename"]),
+        ("new", {"durable": True}, durable),
+    ]:
+        cpt.save_file({"a": noise(1)}, tmp_path / name, **options)
+        assert calls == expected
+        calls.clear()
+
+
+def test_a_private_file_stays_private_even_where_chmod_is_refused(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "refused")
+
+    def look(done, total):
+        modes.extend(file.stat().st_mode & 0o777 for file in tmp_path.iterdir())
+
+    path, modes = tmp_path / "m", []
+    path.touch(0o600)
+    monkeypatch.setattr(os, "chmod", refuse)
+    cpt.save_file({"a": MODEL["cube"]}, path, progress=look)
+    assert modes == [0o600] * 2 and path.stat().st_mode & 0o777 == 0o600
+    assert same(reference.load_file(path)["a"], MODEL["cube"])

@@ -1,6 +1,7 @@
 """Pinned tensors, fast moves between host and GPU, checkpoints and a data loader for PyTorch."""
 
-from cuda_pinned.torch._load import load_file
+from cuda_pinned.torch._load import iter_tensors, load_file
+from cuda_pinned.torch._load_model import load_model
 from cuda_pinned.torch._loader import DataLoader
 from cuda_pinned.torch._memory import empty, pinned
 from cuda_pinned.torch._move import to_cpu, to_cuda
@@ -11,7 +12,9 @@ __all__ = [
     "DataLoader",
     "Offloaded",
     "empty",
+    "iter_tensors",
     "load_file",
+    "load_model",
     "offload",
     "pinned",
     "save_file",

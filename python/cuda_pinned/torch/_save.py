@@ -1,16 +1,15 @@
 """`save_file`."""
 
-import contextlib
 import itertools
 import os
-import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import torch
 
 from cuda_pinned import _native
 from cuda_pinned._errors import ArgumentError
 from cuda_pinned._jobs import HOST, Meter, Progress
+from cuda_pinned._replace import replacing
 from cuda_pinned.torch import _cuda, _tensors
 from cuda_pinned.torch._dtypes import NAMES, PAIRED
 
@@ -20,7 +19,7 @@ def save_file(
     filename: str | os.PathLike[str],
     metadata: Mapping[str, str] | None = None,
     *,
-    durable: bool = False,
+    durable: bool | None = None,
     progress: Progress | None = None,
 ) -> None:
     """Saves tensors as a safetensors file, as `safetensors.torch.save_file` does.
@@ -30,23 +29,20 @@ def save_file(
 
     Args:
         metadata: Text to keep in the header.
-        durable: Whether to wait for the disk, so that the file survives a power cut.
+        durable: Whether to wait for the disk, so that the file survives a power cut. By default it
+            waits if it replaces a file, since a crash could otherwise lose both.
         progress: Called as `progress(done, total)` with bytes, about ten times a second.
     """
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors must be a dict, not {type(tensors).__name__}")
     described = {name: _describe(name, tensor) for name, tensor in tensors.items()}
     # Wide elements come first, so that every tensor is aligned in the file.
-    names = sorted(
-        tensors, key=lambda name: (-tensors[name].itemsize, _cuda.gpu_of(tensors[name]), name)
-    )
-    header = _native.encode_header(
-        [described[name] for name in names], None if metadata is None else dict(metadata)
-    )
+    names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
+    header = _native.encode_header([described[name] for name in names], dict(metadata or {}))
     filled = [tensors[name] for name in names if tensors[name].nbytes]
     meter = Meter(progress, sum(tensor.nbytes for tensor in filled))
 
-    with _replacing(os.fspath(filename), header, durable) as path:
+    with replacing(os.fspath(filename), header, durable) as path:
         for gpu, group in itertools.groupby(filled, _cuda.gpu_of):
             owners = [_tensors.packed(tensor) for tensor in group]
             pieces = [(tensor.data_ptr(), tensor.nbytes) for tensor in owners]
@@ -58,7 +54,7 @@ def save_file(
         meter.finish()
 
 
-def _describe(name: str, tensor: torch.Tensor) -> tuple[str, str, list[int], int]:
+def _describe(name: str, tensor: torch.Tensor) -> tuple[str, str, list[int]]:
     if not isinstance(name, str):
         raise TypeError(f"a tensor's name must be a string, not {name!r}")
     if name == "__metadata__":
@@ -69,31 +65,4 @@ def _describe(name: str, tensor: torch.Tensor) -> tuple[str, str, list[int], int
         raise ArgumentError(f"{name!r} is {tensor.dtype} {shape}, which safetensors cannot hold")
     if dtype == PAIRED:
         shape[-1] *= 2
-    return name, dtype, shape, tensor.nbytes
-
-
-@contextlib.contextmanager
-def _replacing(path: str, header: bytes, durable: bool) -> Iterator[str]:
-    """A new file that starts with `header`, and takes the place of `path` if all goes well."""
-    folder = os.path.dirname(os.path.abspath(path))
-    temporary = os.path.join(folder, f".cuda-pinned-{os.urandom(8).hex()}.tmp")
-    try:
-        with open(temporary, "xb") as file:
-            file.write(header)
-            file.flush()
-            yield temporary
-            if durable:
-                os.fsync(file.fileno())
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copymode(path, temporary)
-        os.replace(temporary, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
-        raise
-    if durable and os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    return name, dtype, shape

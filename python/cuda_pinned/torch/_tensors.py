@@ -1,6 +1,9 @@
 """Which tensors are plain bytes at an address."""
 
+import bisect
+import itertools
 import math
+from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -29,11 +32,49 @@ def _is_backed(tensor: torch.Tensor) -> bool:
         held = tensor.untyped_storage().nbytes()
     except NotImplementedError:  # The wrappers of `torch.func` have no storage.
         return False
-    size = tensor.nbytes
-    if size and not tensor.is_contiguous():
-        steps = zip(tensor.shape, tensor.stride(), strict=True)
-        size = (1 + sum((length - 1) * stride for length, stride in steps)) * tensor.itemsize
+    size = _span(tensor)
     return size == 0 or tensor.storage_offset() * tensor.itemsize + size <= held
+
+
+def _span(tensor: torch.Tensor) -> int:
+    """The bytes from the start of its earliest element to the end of its last."""
+    if not tensor.nbytes or tensor.is_contiguous():
+        return tensor.nbytes
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((length - 1) * stride for length, stride in steps)) * tensor.itemsize
+
+
+def identity(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors that are the same elements in the same memory, as tied weights are."""
+    if not is_plain(tensor) or not tensor.nbytes:
+        return id(tensor)
+    signs = tensor.is_conj(), tensor.is_neg()
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, signs
+
+
+def within_any(tensors: Iterable[torch.Tensor]) -> Callable[[object], bool]:
+    """Tells whether a tensor is one of `tensors`, or a view of the memory of one without gaps."""
+    tensors = list(tensors)
+    known = set(map(identity, tensors))
+    # Host and device addresses are one space, so no range needs its device.
+    ranges = sorted(
+        (one.data_ptr(), one.data_ptr() + one.nbytes)
+        for one in tensors
+        if is_plain(one) and _span(one) == one.nbytes
+    )
+    reach = list(itertools.accumulate((end for _, end in ranges), max))
+
+    def is_within(tensor: object) -> bool:
+        if not isinstance(tensor, torch.Tensor):
+            return False
+        if identity(tensor) in known:
+            return True
+        if not is_plain(tensor) or not tensor.nbytes:
+            return False
+        before = bisect.bisect(ranges, (tensor.data_ptr(), math.inf))
+        return before > 0 and reach[before - 1] >= tensor.data_ptr() + _span(tensor)
+
+    return is_within
 
 
 def require_plain(tensor: object, what: str) -> None:

@@ -1,0 +1,131 @@
+"""Reading tensors in batches, so that PyTorch allocates one while the last is on its way."""
+
+import collections
+import contextlib
+import dataclasses
+import time
+from collections.abc import Generator, Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from cuda_pinned import _native
+from cuda_pinned._jobs import HOST, Progress, require_function
+from cuda_pinned.torch import _cuda, _tensors
+from cuda_pinned.torch._stored import Stored
+
+# Batches start small, since nothing moves until the earliest has its memory, and then double.
+_FIRST_BATCH, _LARGEST_BATCH = 16 << 20, 256 << 20
+
+_REPORT_EVERY = 0.1
+
+
+class Request(NamedTuple):
+    """A tensor to read: into `into`, which is packed and fits, or else into a new one on `gpu`."""
+
+    stored: Stored
+    gpu: int
+    into: torch.Tensor | None = None
+
+    @property
+    def new_bytes(self) -> int:
+        return self.stored.nbytes if self.into is None else 0
+
+
+@dataclasses.dataclass
+class _Batch:
+    gpu: int
+    requests: list[Request] = dataclasses.field(default_factory=list)
+    nbytes: int = 0
+    new_bytes: int = 0
+    tensors: collections.deque[torch.Tensor] = dataclasses.field(default_factory=collections.deque)
+
+    def allocate(self) -> list[tuple[_native.Stored, int]]:
+        """Gives each request its tensor, and lists what is to be read to which address."""
+        pieces = []
+        for stored, gpu, tensor in self.requests:
+            if tensor is None:
+                tensor = _cuda.empty(stored.shape, stored.dtype, gpu)
+            else:
+                _tensors.mark_written(tensor)
+            self.tensors.append(tensor)
+            if stored.nbytes:
+                pieces.append((stored.native, tensor.data_ptr()))
+        return pieces
+
+
+def _batches(requests: Iterable[Request], largest: float) -> Iterator[_Batch]:
+    batch: _Batch | None = None
+    size = min(_FIRST_BATCH, largest)
+    for request in requests:
+        if batch and (batch.gpu != request.gpu or batch.nbytes + request.stored.nbytes > size):
+            yield batch
+            batch, size = None, min(2 * max(size, batch.nbytes), largest)
+        batch = batch or _Batch(request.gpu)
+        batch.requests.append(request)
+        batch.nbytes += request.stored.nbytes
+        batch.new_bytes += request.new_bytes
+    if batch:
+        yield batch
+
+
+class Reading:
+    """Iterate it once for each request's name and tensor, whose data has arrived.
+
+    Tensors that it has made and not yet handed over take at most `max_bytes`, unless one is larger.
+    """
+
+    def __init__(
+        self, requests: list[Request], max_bytes: float, direct_io: bool, progress: Progress | None
+    ) -> None:
+        require_function(progress)
+        self._waiting = collections.deque(_batches(requests, min(_LARGEST_BATCH, max_bytes / 4)))
+        self._started: collections.deque[_Batch] = collections.deque()
+        self._loaders: dict[int, _native.Loader] = {}
+        self._max_bytes, self._direct_io, self._progress = max_bytes, direct_io, progress
+        self._ahead = self._done_on_host = 0
+        self._total = sum(batch.nbytes for batch in self._waiting)
+        self._reported = time.monotonic()
+
+    def __iter__(self) -> Generator[tuple[str, torch.Tensor]]:
+        with contextlib.ExitStack() as loaders:
+            while self._waiting or self._started:
+                self._start_more(loaders)
+                batch = self._started.popleft()
+                self._finish(batch)
+                for request in batch.requests:
+                    self._start_more(loaders)
+                    self._ahead -= request.new_bytes
+                    yield request.stored.name, batch.tensors.popleft()
+        if self._progress is not None:
+            self._progress(self._total, self._total)
+
+    def _start_more(self, loaders: contextlib.ExitStack) -> None:
+        while self._waiting and (
+            not self._ahead or self._ahead + self._waiting[0].new_bytes <= self._max_bytes
+        ):
+            batch = self._waiting.popleft()
+            self._started.append(batch)
+            self._ahead += batch.new_bytes
+            if batch.gpu != HOST:
+                if batch.gpu not in self._loaders:
+                    self._loaders[batch.gpu] = _native.Loader(batch.gpu, self._direct_io)
+                    loaders.callback(self._loaders[batch.gpu].close)
+                pieces = batch.allocate()
+                self._loaders[batch.gpu].add(_cuda.stream(batch.gpu), list(batch.tensors), pieces)
+                self._report()
+
+    def _finish(self, batch: _Batch) -> None:
+        if batch.gpu == HOST:
+            _native.load_to_host(batch.allocate(), self._report if self._progress else None)
+            self._done_on_host += batch.nbytes
+        else:
+            while not self._loaders[batch.gpu].wait():
+                self._report()
+        self._report()
+
+    def _report(self, more: int = 0) -> None:
+        if self._progress is not None and time.monotonic() - self._reported >= _REPORT_EVERY:
+            done = self._done_on_host + sum(loader.done for loader in self._loaders.values())
+            self._reported = time.monotonic()
+            self._progress(done + more, self._total)
