@@ -21,7 +21,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from package_worker import LOADERS, MODELS, OURS, SIZES
+from package_worker import ITERATED, LOADERS, MODELS, OURS, SIZES
 
 Results = dict[str, dict[str, Any]]
 
@@ -91,11 +91,16 @@ def load(results: Results, model: str) -> str:
         f"{way} {r['speed']:.1f}" if "speed" in r else f"{way} {r['error']}"
         for way, r in found.items()
     )
-    peers = [r["speed"] for way, r in found.items() if way != OURS and "speed" in r]
-    if "speed" not in found[OURS] or not peers:
+    own = OURS, ITERATED
+    peers = [r["speed"] for way, r in found.items() if way not in own and "speed" in r]
+    if any("speed" not in found[way] for way in own) or not peers:
         return f"FAILED: {listed}"
-    partial = "" if len(peers) == len(found) - 1 else " (INCOMPLETE: not every peer ran)"
-    return f"{listed} GB/s; {verdict(found[OURS]['speed'] / max(peers), 1.1)}{partial}"
+    partial = "" if len(peers) == len(found) - 2 else " (INCOMPLETE: not every peer ran)"
+    ours, iterated = (found[way]["speed"] for way in own)
+    return (
+        f"{listed} GB/s; {verdict(ours / max(peers), 1.1)}{partial}; "
+        f"iter_tensors of load_file {verdict(iterated / ours, 0.85)}"
+    )
 
 
 def loader(r: dict[str, Any]) -> str:
@@ -111,6 +116,7 @@ ROWS: dict[str, dict[str, Callable[[dict[str, Any]], str]]] = {
     },
     "up": {"to_cuda": to_cuda},
     "save": {"save_file": save},
+    "candle": {"the candle example": lambda r: r["text"]},
     "loader": {
         "DataLoader, 64 samples stacked": lambda r: loader(r["samples"]),
         "DataLoader, whole batches cloned": lambda r: loader(r["batches"]),
@@ -133,7 +139,7 @@ def main() -> int:
     chosen = arguments.parts.split(",")
     if unknown := set(chosen) - set(ORDER):
         parser.error(f"no part is named {min(unknown)}")
-    loads = ["write", *(f"load/{model}/{way}" for model in MODELS for way in LOADERS)]
+    loads = ["write", *(f"load/{model}/{way}" for model in MODELS for way in LOADERS), "candle"]
     parts = [p for name in ORDER if name in chosen for p in (loads if name == "load" else [name])]
 
     started = time.monotonic()

@@ -7,6 +7,7 @@ import json
 import math
 import os
 import statistics
+import subprocess
 import sys
 import time
 import warnings
@@ -17,7 +18,7 @@ from typing import Any
 Tensors = dict[str, Any]
 Loader = Callable[[str], Tensors]
 
-OURS = "cuda_pinned"
+OURS, ITERATED = "cuda_pinned", "iter_tensors"
 MODELS = {"llama": "first load", "many": "20,000 tensors"}
 SIZES = [size << 10 for size in (4, 64, 512, 1024, 4096, 16384, 65536)]
 BATCHES = 96
@@ -210,6 +211,19 @@ def ours() -> Loader:
     return lambda path: dict(cpt.load_file(path, "cuda:0"))
 
 
+def iterated() -> Loader:
+    return lambda path: dict(cpt.iter_tensors(path, "cuda:0", max_bytes=1 << 30))
+
+
+def candle(folder: Path) -> dict[str, Any]:
+    """The bundle has examples/candle's own comparison beside this file."""
+    program = Path(__file__).with_name("candle-compare")
+    ended = subprocess.run([program, folder / "llama.safetensors"], capture_output=True, text=True)
+    if ended.returncode:
+        raise RuntimeError(ended.stderr)
+    return {"text": "; ".join(ended.stdout.splitlines())}
+
+
 def safetensors() -> Loader:
     safe_open = importlib.import_module("safetensors").safe_open
     if not hasattr(safe_open, "prefetch"):
@@ -267,6 +281,7 @@ def kvikio(one_read: bool) -> Loader:
 
 LOADERS: dict[str, Callable[[], Loader]] = {
     OURS: ours,
+    ITERATED: iterated,
     "InstantTensor": instanttensor,
     "KvikIO(each)": lambda: kvikio(one_read=False),
     "KvikIO(whole)": lambda: kvikio(one_read=True),
@@ -280,7 +295,7 @@ def prepare(folder: Path, part: str, name: str = "", way: str = "") -> Callable[
     torch.zeros(1, device="cuda")
     if part != "load":
         parts = {"sizes": sizes, "up": up, "down": down, "save": save, "write": write}
-        return lambda: {**parts, "loader": loader}[part](folder)
+        return lambda: {**parts, "loader": loader, "candle": candle}[part](folder)
     load_file = LOADERS[way]()
 
     def load() -> dict[str, Any]:

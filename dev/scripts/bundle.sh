@@ -38,6 +38,9 @@ strip -o bundle/python/cuda_pinned/_native.abi3.so "$module"
 
 cp dev/peers/{peers,package}{,_worker}.py bundle
 
+dev/scripts/build-candle.sh build --release --example compare
+strip -o bundle/candle-compare target/candle/release/examples/compare
+
 if [[ -n ${SAMPLES:-} ]]; then
     install -D -m 644 -t bundle/samples "$SAMPLES/weights.bin" "$SAMPLES/kv.bin"
 fi
