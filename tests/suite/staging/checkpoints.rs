@@ -128,8 +128,13 @@ fn file_system(file: &File) -> u32 {
 
 const EXT4: u32 = libc::EXT4_SUPER_MAGIC as u32;
 
-fn is_on_ext4_or_tmpfs(file: &File) -> bool {
-    [EXT4, libc::TMPFS_MAGIC as u32].contains(&file_system(file))
+fn can_be_mapped(file: &File) -> bool {
+    [
+        EXT4,
+        libc::OVERLAYFS_SUPER_MAGIC as u32,
+        libc::TMPFS_MAGIC as u32,
+    ]
+    .contains(&file_system(file))
 }
 
 /// A progress function that calls `act` once, when `bytes` are done.
@@ -190,7 +195,7 @@ fn only_a_large_file_that_can_be_read_is_mapped(rig: &Rig) -> Outcome {
         let (handles, before) = (two_handles()?, sim(rig).calls("process_vm_readv"));
         saver.save(&handles[handle..], &[(0, 3, len)], go_on)?;
         let was_mapped = sim(rig).calls("process_vm_readv") > before;
-        assert_eq!(was_mapped, suits && is_on_ext4_or_tmpfs(&handles[0]));
+        assert_eq!(was_mapped, suits && can_be_mapped(&handles[0]));
     }
     Ok(())
 }
@@ -346,7 +351,7 @@ fn a_full_disk_leaves_what_was_counted(rig: &Rig) -> Outcome {
             }
             let error = saver.save(&files, pieces, go_on).err();
             sim(rig).clear_failures();
-            let is_mapped = pieces == ONE && is_on_ext4_or_tmpfs(&files[0]);
+            let is_mapped = pieces == ONE && can_be_mapped(&files[0]);
             assert!(injected.fired() || !is_mapped);
             let code = error.as_ref().and_then(|error| error.io()?.raw_os_error());
             assert_eq!(code, pwrite.map(|_| libc::ENOSPC));
@@ -388,7 +393,7 @@ fn a_truncation_is_an_error_once_the_file_is_long_again(rig: &Rig) -> Outcome {
     let saver = Saver::new(rig)?;
     for (old, handle) in [(3, 0), (3, 1), (LEN + 3, 0), (LEN + 3, 1)] {
         let handles = two_handles()?;
-        if file_system(&handles[0]) != EXT4 && (handle == 1 || !is_on_ext4_or_tmpfs(&handles[0])) {
+        if file_system(&handles[0]) != EXT4 && (handle == 1 || !can_be_mapped(&handles[0])) {
             continue;
         }
         handles[0].set_len(old as u64)?;

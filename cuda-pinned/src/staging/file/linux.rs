@@ -39,9 +39,10 @@ impl FileSystem {
     }
 
     /// Whether to write `file` through a mapping. On 16 threads that measured five times the speed
-    /// of `pwrite` on ext4 and more on tmpfs. On FUSE it makes a round trip for each page.
+    /// of `pwrite` on ext4 and on overlayfs over it, and more on tmpfs.
+    /// On FUSE it makes a round trip for each page.
     pub fn gains_by_mapping(&self, file: &File) -> bool {
-        matches!(self.0, Self::EXT4 | Self::TMPFS) && is_cached_and_readable(file)
+        matches!(self.0, Self::EXT4 | Self::OVERLAY | Self::TMPFS) && is_cached_and_readable(file)
     }
 
     /// Whether lengths are known to be exact, and looking at what was just written to be cheap.
