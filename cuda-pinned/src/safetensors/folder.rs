@@ -78,9 +78,9 @@ impl Name {
             }
         }
         let mut shard = None;
-        if let Some((stem, number, count)) = split_numbers(&front) {
+        if let Some((stem, number, count, rest)) = split_numbers(&front) {
             shard = Some((number.to_owned(), count.to_owned()));
-            front = without_variant(stem);
+            front = without_variant(stem) + rest;
         }
         Some(Self {
             file: file.clone(),
@@ -89,6 +89,15 @@ impl Name {
             shard,
             is_index,
         })
+    }
+
+    /// Whether it stands for all of a model, alone or with its family: `model.int8` does, and
+    /// `model.0` does not.
+    fn is_whole(&self) -> bool {
+        let (base, rest) = self.stem.split_once('.').unwrap_or((&self.stem, ""));
+        let is_known = WHOLE_MODELS.contains(&base) || ADAPTERS.contains(&base);
+        let is_numbered = rest.starts_with(|letter: char| letter.is_ascii_digit());
+        self.is_index || self.shard.is_some() || (is_known && !is_numbered)
     }
 
     /// What all the shards of one model share.
@@ -101,11 +110,17 @@ impl Name {
     }
 }
 
-fn split_numbers(text: &str) -> Option<(&str, &str, &str)> {
-    let (front, count) = text.rsplit_once("-of-")?;
-    let (stem, number) = front.rsplit_once('-')?;
-    let is_number = |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_digit());
-    (is_number(number) && is_number(count)).then_some((stem, number, count))
+/// What is before the numbers of `00001-of-00003`, those two, and what follows.
+fn split_numbers(text: &str) -> Option<(&str, &str, &str, &str)> {
+    let (front, back) = text.rsplit_once("-of-")?;
+    let is_digit = |letter: char| letter.is_ascii_digit();
+    let (stem, rest) = (
+        front.trim_end_matches(is_digit),
+        back.trim_start_matches(is_digit),
+    );
+    let (number, count) = (&front[stem.len()..], &back[..back.len() - rest.len()]);
+    let stem = stem.trim_end_matches(['-', '_']);
+    (!number.is_empty() && !count.is_empty()).then_some((stem, number, count, rest))
 }
 
 pub(super) fn choose(folder: &Path) -> Result<Choice> {
@@ -145,7 +160,10 @@ pub(super) fn choose(folder: &Path) -> Result<Choice> {
         return Err(ambiguous(folder, all));
     }
     let is_adapter = |name: &Name| ADAPTERS.contains(&&*name.stem);
-    if !names.iter().all(is_adapter) {
+    if names
+        .iter()
+        .any(|name| name.is_whole() && !is_adapter(name))
+    {
         names.retain(|name| !is_adapter(name));
     }
     let plain = names.iter().filter(|name| name.variant.is_none());
@@ -154,7 +172,7 @@ pub(super) fn choose(folder: &Path) -> Result<Choice> {
     choose_among(folder, names)
 }
 
-/// `names` are not empty, and none is an adapter or a variant of another.
+/// `names` are not empty, and none is a variant of another or an adapter beside a whole model.
 fn choose_among(folder: &Path, mut names: Vec<Name>) -> Result<Choice> {
     let is_one_model = match names
         .iter()
@@ -167,9 +185,7 @@ fn choose_among(folder: &Path, mut names: Vec<Name>) -> Result<Choice> {
             names.len() == 1
         }
         None => {
-            let is_whole =
-                |name: &Name| name.shard.is_some() || WHOLE_MODELS.contains(&&*name.stem);
-            !names.iter().any(is_whole)
+            !names.iter().any(Name::is_whole)
                 || names.iter().all(|name| name.family() == names[0].family())
         }
     };
@@ -202,7 +218,7 @@ fn require_all_shards(folder: &Path, names: &[Name]) -> Result<()> {
         return Ok(());
     };
     let (file, width) = (names[0].file.to_string_lossy(), number.len());
-    let file = file.replace(&format!("-{number}-of-"), &format!("-{absent:0width$}-of-"));
+    let file = file.replace(&format!("{number}-of-"), &format!("{absent:0width$}-of-"));
     Err(refusal(folder, format!("the shard {file} is missing")))
 }
 

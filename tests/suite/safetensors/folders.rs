@@ -98,7 +98,7 @@ fn the_model_is_what_transformers_or_diffusers_would_load(_: &Rig) -> Outcome {
 fn other_folders_load_if_they_hold_one_model(_: &Rig) -> Outcome {
     loads(
         &["body.st a", "head.st b"],
-        &["._body.st junk", "body.fp16.st a", "adapters.st lora"],
+        &["._body.st junk", "body.fp16.st a"],
     );
     loads(&["model.0.st a", "model.1.st b"], &[]);
     loads(&["adapter_model.st lora"], &[]);
@@ -128,6 +128,8 @@ fn an_ambiguous_folder_names_its_candidates(_: &Rig) -> Outcome {
         &["model.fp16.st a", "model.bf16.st b"],
         &["consolidated.st a", "other.st b"],
         &["new.st a", "old.st a"],
+        &["adapter_model.st a", "new_embeddings.st b"],
+        &["model.int8.st a", "optimizer.st b"],
         &["m.st a", "m.st.index.json {}"],
         &["m.st.index.json {}", "n.st.index.json {}"],
         &["adapter_model.st a", "pytorch_model.bin junk"],
@@ -146,6 +148,8 @@ fn an_ambiguous_folder_names_its_candidates(_: &Rig) -> Outcome {
 
 fn a_part_of_a_model_is_never_loaded(_: &Rig) -> Outcome {
     refuses(&[SHARDS[0]], &["model-00002-of-00002.st is missing"]);
+    refuses(&["m_1-of-2.st a"], &["m_2-of-2.st is missing"]);
+    refuses(&["m-1-of-2.int8.st a"], &["m-2-of-2.int8.st is missing"]);
     refuses(&["m-1-of-99999999999999999999999.fp16.st a"], &["m-2-of-9"]);
     refuses(
         &[INDEX, SHARDS[0]],
