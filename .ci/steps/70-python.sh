@@ -12,7 +12,8 @@ if [[ ! -x $tools/bin/pip ]]; then
     fi
 fi
 "$tools/bin/python" -m pip install --quiet --disable-pip-version-check torch==2.10.0 \
-    'numpy>=2.3,<3' 'pytest>=8,<10' 'safetensors>=0.8,<0.10' transformers==5.17.0 ruff==0.17.8 mypy==2.4.1
+    'numpy>=2.3,<3' 'pytest>=8,<10' 'safetensors>=0.8,<0.10' \
+    transformers==5.17.0 accelerate==1.15.0 ruff==0.17.8 mypy==2.4.1
 
 git ls-files -z '*.py' '*.pyi' | xargs -0 "$tools/bin/ruff" check --no-cache
 git ls-files -z '*.py' '*.pyi' | xargs -0 "$tools/bin/ruff" format --no-cache --check

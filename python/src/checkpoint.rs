@@ -2,12 +2,14 @@
 #![forbid(unsafe_code)]
 
 use std::collections::HashMap;
+use std::io::Read;
 use std::path::PathBuf;
 
 use cuda_pinned::safetensors::{self, Checkpoint, Dtype, Tensor};
 use pyo3::prelude::*;
 
 use crate::error::{Failure, Result};
+use crate::job::HOST_STEP;
 
 /// A tensor in a file, or a slice of one.
 #[derive(Debug)]
@@ -25,6 +27,26 @@ impl Stored {
     fn describe(&self) -> (String, &[usize], usize) {
         let Self(tensor) = self;
         (tensor.dtype().to_string(), tensor.shape(), tensor.bytes())
+    }
+
+    /// Whether `other` has the same dtype, shape and bytes.
+    fn equals(&self, py: Python<'_>, other: &Self) -> Result<bool> {
+        let (one, other) = (&self.0, &other.0);
+        if (one.dtype(), one.shape()) != (other.dtype(), other.shape()) {
+            return Ok(false);
+        }
+        let (mut readers, mut parts) = ([one.reader(), other.reader()], [Vec::new(), Vec::new()]);
+        for _ in 0..one.bytes().div_ceil(HOST_STEP) {
+            for (reader, part) in readers.iter_mut().zip(&mut parts) {
+                part.clear();
+                py.detach(|| reader.take(HOST_STEP as u64).read_to_end(part))?;
+            }
+            if parts[0] != parts[1] {
+                return Ok(false);
+            }
+            py.check_signals()?;
+        }
+        Ok(true)
     }
 
     fn slice(&self, dim: usize, start: usize, stop: usize) -> Result<Self> {

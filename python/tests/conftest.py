@@ -78,6 +78,11 @@ def transformers() -> Any:
 
 
 @pytest.fixture(scope="session")
+def accelerate() -> Any:
+    return library("accelerate")
+
+
+@pytest.fixture(scope="session")
 def jax() -> Any:
     return library("jax")
 

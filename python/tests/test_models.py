@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from pathlib import Path
 
 import cuda_pinned.torch as cpt
@@ -11,6 +12,7 @@ import torch
 from cuda_pinned import ArgumentError, CheckpointError, MismatchError
 from gpus import all_same, same
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 
 def tied():
@@ -102,7 +104,13 @@ def test_tied_weights_that_are_stored_twice_must_agree(gpu, tmp_path):
     cpt.save_file(state, tmp_path / "model.safetensors")
     assert cpt.load_model(on(gpu, tied()), tmp_path) == ([], [])
     cpt.save_file(state | {"2.weight": state["0.weight"] + 1}, tmp_path / "model.safetensors")
-    assert cpt.load_model(on(gpu, tied()), tmp_path, strict=False) == ([], ["2.weight"])
+    hooked = tied()
+    hooked[2]._register_load_state_dict_pre_hook(lambda *_: None)
+    for model in (on(gpu, tied()), hooked):
+        assert cpt.load_model(model, tmp_path, strict=False) == ([], ["2.weight"])
+        assert same(model[2].weight, state["0.weight"])
+    with pytest.raises(ArgumentError, match="tied to another"):
+        cpt.load_file(tmp_path, into=tied().state_dict())
 
 
 def test_hooks_and_strided_parameters_load_as_with_load_state_dict(gpu, tmp_path):
@@ -171,3 +179,60 @@ def test_a_real_model_loads(gpu, transformers, folder):
     config = transformers.AutoConfig.from_pretrained(folder)
     kind = getattr(transformers, config.architectures[0])
     expect_as_safetensors(gpu, folder, lambda: kind._from_config(config))
+
+
+class Scaled(nn.Module):
+    """It keeps its own scale if the checkpoint has none."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(2))
+
+    def _load_from_state_dict(self, state, prefix, *others):
+        state.setdefault(prefix + "scale", self.scale)
+        super()._load_from_state_dict(state, prefix, *others)
+
+
+def test_a_meta_tensor_that_a_module_keeps_counts_as_missing(tmp_path):
+    cpt.save_file({}, tmp_path / "model.safetensors")
+    assert cpt.load_model(Scaled(), tmp_path) == ([], [])
+    model = Scaled().to("meta")
+    assert cpt.load_model(model, tmp_path, strict=False) == (["scale"], [])
+    assert model.scale.is_meta
+
+
+def test_a_hook_may_excuse_names(tmp_path):
+    cpt.save_file(
+        {"weight": torch.ones(1, 1), "old": torch.ones(1)}, tmp_path / "model.safetensors"
+    )
+    model = nn.Linear(1, 1)
+    model.register_load_state_dict_post_hook(lambda _, keys: keys[0].clear() or keys[1].clear())
+    assert cpt.load_model(model, tmp_path) == ([], [])
+    assert model.weight == 1
+
+
+def test_a_model_that_accelerate_has_offloaded_is_refused(accelerate, tmp_path, saved):
+    with pytest.raises(ArgumentError, match="offloaded"):
+        cpt.load_model(accelerate.cpu_offload(tied(), torch.device("cpu")), tmp_path)
+
+
+def test_a_destination_that_is_replaced_meanwhile_is_not_freed_under_the_load(gpu, tmp_path):
+    cpt.save_file({"weight": torch.ones(500, 500)}, tmp_path / "model.safetensors")
+    model, others = on(gpu, nn.Linear(500, 500, False)), []
+
+    def replace(done, total):
+        model.weight.data = torch.zeros(1, device=model.weight.device)
+        others.append(gpu.put(torch.zeros(500, 500)))
+
+    with gpu.held_stream(0.3):
+        cpt.load_model(model, tmp_path, progress=replace)
+    assert len(others) > 1 and not any(other.any() for other in others)
+
+
+def test_a_tensor_without_memory_is_refused(tmp_path, saved):
+    with (
+        FakeTensorMode(),
+        warnings.catch_warnings(action="ignore"),
+        pytest.raises((RuntimeError, ArgumentError)),
+    ):
+        cpt.load_file(tmp_path)

@@ -9,8 +9,8 @@ import torch
 from cuda_pinned._errors import ArgumentError, CheckpointError
 from cuda_pinned._jobs import HOST, Progress
 from cuda_pinned.torch import _cuda, _tensors
-from cuda_pinned.torch._reading import Reading, Request
-from cuda_pinned.torch._stored import Path, Slices, Stored, open_checkpoint, select
+from cuda_pinned.torch._reading import Reading, Request, require_fit
+from cuda_pinned.torch._stored import Path, Slices, open_checkpoint, repeats, select
 
 
 def load_file(
@@ -45,7 +45,16 @@ def load_file(
     found, given = open_checkpoint(filename), into or {}
     present = None if into is None else [name for name in into if name in found]
     chosen = select(filename, found, present if names is None else names, slices)
-    filled = {one.name: _fitting(one, given[one.name]) for one in chosen if one.name in given}
+    loads = [(one, given[one.name]) for one in chosen if one.name in given]
+    for load in loads:
+        require_fit(*load)
+    again = repeats(loads)
+    if differing := [name for name, is_equal in again.items() if not is_equal]:
+        raise ArgumentError(
+            f"into[{differing[0]!r}] is tied to another tensor, and the two differ in {filename}"
+        )
+    chosen = [one for one in chosen if one.name not in again]
+    filled = {one.name: tensor for one, tensor in loads if one.name not in again}
     others = {name: tensor for name, tensor in given.items() if name not in filled}
     is_filled = _tensors.within_any(filled.values() if others else ())
     tied = {name: tensor for name, tensor in others.items() if is_filled(tensor)}
@@ -100,15 +109,3 @@ def iter_tensors(
 def require_backend(backend: str) -> None:
     if backend not in ("mmap", "pread"):
         raise ArgumentError(f"backend must be 'mmap' or 'pread', not {backend!r}")
-
-
-def _fitting(stored: Stored, tensor: torch.Tensor) -> torch.Tensor:
-    _tensors.require_plain(tensor, f"into[{stored.name!r}]")
-    if (tensor.shape, tensor.dtype) != (stored.shape, stored.dtype):
-        raise ArgumentError(
-            f"{stored.name!r} is {stored.dtype} {list(stored.shape)} in the checkpoint, "
-            f"and its destination is {tensor.dtype} {list(tensor.shape)}"
-        )
-    if not _tensors.is_packed(tensor):
-        raise ArgumentError(f"into[{stored.name!r}] is not contiguous")
-    return tensor

@@ -6,21 +6,24 @@ Either way `load_state_dict` runs last, for those modules and for every hook tha
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from cuda_pinned._errors import MismatchError
+from cuda_pinned._errors import ArgumentError, MismatchError
 from cuda_pinned._jobs import HOST, Progress
 from cuda_pinned.torch import _cuda, _tensors
 from cuda_pinned.torch._load import require_backend
 from cuda_pinned.torch._reading import Reading, Request
-from cuda_pinned.torch._stored import Path, Stored, describe, open_checkpoint
+from cuda_pinned.torch._stored import Path, Stored, describe, open_checkpoint, repeats
 
 # Tensors that need converting wait on the GPU, and may take this much between them.
 _CONVERTING = 256 << 20
+
+# Each byte of a new tensor, until a custom module writes it.
+_UNWRITTEN = 0xA5
 
 _LOADING_METHODS = ("_load_from_state_dict", "set_extra_state", "load_state_dict")
 
@@ -63,9 +66,13 @@ def load_model(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     found, (slots, custom) = open_checkpoint(filename), _survey(model)
-    straight = {n: describe(found[n]) for n in found if n in slots and not slots[n].is_custom}
-    handed = {n: describe(found[n]) for n in found if _is_under(n, custom)}
-    unexpected = [name for name in found if name not in straight and name not in handed]
+    usable = {n: describe(found[n]) for n in found if n in slots or _is_under(n, custom)}
+    again = repeats(
+        (stored, slots[name].tensor) for name, stored in usable.items() if name in slots
+    )
+    unexpected = [name for name in found if name not in usable or not again.get(name, True)]
+    usable = {name: stored for name, stored in usable.items() if again.get(name, True)}
+    straight = {n: stored for n, stored in usable.items() if not _is_under(n, custom)}
     for name, stored in straight.items():
         if stored.shape != slots[name].tensor.shape:
             raise MismatchError(
@@ -74,18 +81,29 @@ def load_model(
             )
 
     wanted = [slot for name, slot in slots.items() if name in straight or slot.is_custom]
-    with _off_meta(slots, wanted, device) as loaded:
-        is_filled = _tensors.within_any(slot.tensor for slot in wanted)
-        absent = [name for name, slot in slots.items() if not is_filled(slot.tensor)]
-        _require_match(strict, filename, absent, unexpected)
-        state, differing = _read(slots, straight, handed, direct_io, progress)
-        result = model.load_state_dict(state, strict=False)
-        loaded += (slots[name].tensor for name in slots.keys() - set(result.missing_keys))
-        is_loaded = _tensors.within_any(loaded)
-        missing = [
-            n for n in result.missing_keys if n not in slots or not is_loaded(slots[n].tensor)
-        ]
-    unexpected += differing + list(result.unexpected_keys)
+    with _off_meta(slots, wanted, device) as unwritten:
+        # So that a wrong checkpoint changes nothing. A hook after the load may excuse names.
+        if not any(module._load_state_dict_post_hooks for module in model.modules()):
+            is_filled = _tensors.within_any(slot.tensor for slot in wanted)
+            absent = [name for name, slot in slots.items() if not is_filled(slot.tensor)]
+            _require_match(strict, filename, absent, unexpected)
+        state = {name: slots[name].tensor for name in straight}
+        _read(
+            [one for one in usable.values() if one.name not in again or one.name not in state],
+            state,
+            direct_io,
+            progress,
+        )
+        # Only the names of the others count, so any tensor will do.
+        ignored = {name: torch.empty(0) for name in unexpected if name not in slots}
+        result = model.load_state_dict(state | ignored, strict=False)
+        absent = list(dict.fromkeys([*result.missing_keys, *unwritten()]))
+    loaded = slots.keys() - set(absent)
+    is_loaded = _tensors.within_any(
+        slots[name].tensor for name in loaded if name in usable or slots[name].is_custom
+    )
+    missing = [name for name in absent if name not in slots or not is_loaded(slots[name].tensor)]
+    unexpected = [name for name in unexpected if name in slots] + list(result.unexpected_keys)
     _require_match(strict, filename, missing, unexpected)
     return missing, unexpected
 
@@ -103,6 +121,10 @@ def _survey(model: nn.Module) -> tuple[dict[str, _Slot], set[str]]:
         for table in (module._parameters, module._buffers):
             for key, tensor in table.items():
                 if tensor is not None and key not in module._non_persistent_buffers_set:
+                    if tensor.is_meta and hasattr(module, "_hf_hook"):
+                        raise ArgumentError(
+                            f"Accelerate has offloaded {prefix + key!r}; load the model before that"
+                        )
                     slots[prefix + key] = _Slot(table, key, is_custom)
     return slots, custom
 
@@ -115,77 +137,69 @@ def _is_under(name: str, prefixes: set[str]) -> bool:
 @contextlib.contextmanager
 def _off_meta(
     slots: dict[str, _Slot], wanted: list[_Slot], device: _cuda.Device
-) -> Iterator[list[Tensor]]:
-    """Makes the meta tensors of `wanted` on `device`. Only those that are put in the list stay."""
+) -> Iterator[Callable[[], list[str]]]:
+    """Makes the meta tensors of `wanted` on `device`.
+
+    It gives a function that lists those which a custom module has not written. They go back to
+    the meta device, and after a failure all do.
+    """
     made: dict[int, Tensor] = {}
+    marked: set[int] = set()
     for slot in wanted:
         old = slot.tensor
         if old.is_meta and id(old) not in made:
             new = _cuda.empty_like(old, _cuda.resolve(device))
-            if slot.is_custom:
-                new.zero_()  # BatchNorm, for one, keeps its counter if the file has none.
+            if slot.key == "num_batches_tracked":
+                new.zero_()  # BatchNorm keeps this if the file has none, as older ones do not.
+            elif slot.is_custom and new.nbytes:
+                _bytes_of(new).fill_(_UNWRITTEN)
+                marked.add(id(old))
             if isinstance(old, nn.Parameter):
                 new = Tensor._make_subclass(type(old), new, old.requires_grad)
             vars(new).update(vars(old))
             made[id(old)] = new
-    before = [(slot, slot.tensor) for slot in slots.values() if id(slot.tensor) in made]
-    loaded: list[Tensor] = []
+    before = {name: slot.tensor for name, slot in slots.items() if id(slot.tensor) in made}
+    back = list(before)
+
+    def unwritten() -> list[str]:
+        doubtful = (name for name, old in before.items() if id(old) in marked)
+        back[:] = [n for n in doubtful if _bytes_of(slots[n].tensor).eq(_UNWRITTEN).all()]
+        return back
+
     try:
-        for slot, old in before:
-            slot.table[slot.key] = made[id(old)]
-        yield loaded
+        for name, old in before.items():
+            slots[name].table[slots[name].key] = made[id(old)]
+        yield unwritten
     finally:
-        stays = set(map(id, loaded))
-        for slot, old in before:
-            if id(slot.tensor) not in stays:
-                slot.table[slot.key] = old
+        for name in back:
+            slots[name].table[slots[name].key] = before[name]
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
 def _read(
-    slots: dict[str, _Slot],
-    straight: dict[str, Stored],
-    handed: dict[str, Stored],
-    direct_io: bool,
-    progress: Progress | None,
-) -> tuple[dict[str, Tensor], list[str]]:
-    """Fills the slots of `straight`.
+    tensors: list[Stored], state: dict[str, Tensor], direct_io: bool, progress: Progress | None
+) -> None:
+    """Fills those of `tensors` that `state` has, and adds the others to it, on the CPU."""
 
-    It gives the entries for `load_state_dict`, and the names that were left unused because a
-    tensor that is tied to theirs has other values in the checkpoint.
-    """
-    state = {name: slots[name].tensor for name in straight}
-    first: dict[object, str] = {}
-    requests = []
-    for name, stored in straight.items():
-        target = state[name]
-        gpu = _cuda.gpu_of(target) if target.is_cuda or target.is_cpu else HOST
-        fits = target.dtype is stored.dtype and _tensors.is_plain(target)
-        fits &= first.setdefault(_tensors.identity(target), name) == name
-        requests.append(
-            Request(stored, gpu, target if fits and _tensors.is_packed(target) else None)
-        )
-    requests += (Request(stored, HOST) for stored in handed.values())
+    def request(stored: Stored) -> Request:
+        target = state.get(stored.name)
+        if target is None or not _tensors.is_plain(target):
+            return Request(stored, HOST)
+        fits = target.dtype is stored.dtype and _tensors.is_packed(target)
+        return Request(stored, _cuda.gpu_of(target), target if fits else None)
 
-    differing = []
     with torch.no_grad():
-        for name, tensor in Reading(requests, _CONVERTING, direct_io, progress):
-            target = state.setdefault(name, tensor)
-            if target is tensor:
-                continue
-            if first[_tensors.identity(target)] == name:
+        for name, tensor in Reading(list(map(request, tensors)), _CONVERTING, direct_io, progress):
+            if (target := state.setdefault(name, tensor)) is not tensor:
                 target.copy_(tensor)
-            elif not _same_bits(target, tensor.to(target.dtype)):
-                differing.append(name)
-    return state, differing
-
-
-def _same_bits(one: Tensor, other: Tensor) -> bool:
-    return torch.equal(*(tensor.contiguous().view(-1).view(torch.uint8) for tensor in (one, other)))
 
 
 def _require_match(strict: bool, path: Path, missing: list[str], unexpected: list[str]) -> None:
     if strict and (missing or unexpected):
         raise MismatchError(
             f"{path} does not match the model. Missing keys: {missing}. Unexpected keys: "
-            f"{unexpected}. Pass strict=False to load the rest"
+            f"{unexpected}. If weights should be tied, tie them first; strict=False loads the rest"
         )

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from cuda_pinned import _native
+from cuda_pinned._errors import ArgumentError
 from cuda_pinned._jobs import HOST, Progress, require_function
 from cuda_pinned.torch import _cuda, _tensors
 from cuda_pinned.torch._stored import Stored
@@ -40,32 +41,50 @@ class _Batch:
     new_bytes: int = 0
     tensors: collections.deque[torch.Tensor] = dataclasses.field(default_factory=collections.deque)
 
-    def allocate(self) -> list[tuple[_native.Stored, int]]:
-        """Gives each request its tensor, and lists what is to be read to which address."""
-        pieces = []
+    def allocate(self) -> tuple[list[torch.Tensor], list[tuple[_native.Stored, int]]]:
+        """Gives each request its tensor. Lists their owners, and what is read to which address."""
+        owners, pieces = [], []
         for stored, gpu, tensor in self.requests:
             if tensor is None:
                 tensor = _cuda.empty(stored.shape, stored.dtype, gpu)
             else:
+                # Anything may have been done to it since it was checked.
+                require_fit(stored, tensor, gpu)
                 _tensors.mark_written(tensor)
             self.tensors.append(tensor)
             if stored.nbytes:
-                pieces.append((stored.native, tensor.data_ptr()))
-        return pieces
+                owner, address = _tensors.held(tensor)
+                owners.append(owner)
+                pieces.append((stored.native, address))
+        return owners, pieces
+
+
+def require_fit(stored: Stored, tensor: torch.Tensor, gpu: int | None = None) -> None:
+    """Refuses a destination that cannot be filled as it is, or that is no longer on `gpu`."""
+    _tensors.require_plain(tensor, f"the destination of {stored.name!r}")
+    if (tensor.shape, tensor.dtype) != (stored.shape, stored.dtype):
+        raise ArgumentError(
+            f"{stored.name!r} is {stored.dtype} {list(stored.shape)} in the checkpoint, "
+            f"and its destination is {tensor.dtype} {list(tensor.shape)}"
+        )
+    if not _tensors.is_packed(tensor):
+        raise ArgumentError(f"the destination of {stored.name!r} is not contiguous")
+    if gpu is not None and gpu != _cuda.gpu_of(tensor):
+        raise ArgumentError(f"the destination of {stored.name!r} was moved during the load")
 
 
 def _batches(requests: Iterable[Request], largest: float) -> Iterator[_Batch]:
-    batch: _Batch | None = None
-    size = min(_FIRST_BATCH, largest)
+    batch, size = _Batch(HOST), min(_FIRST_BATCH, largest)
     for request in requests:
-        if batch and (batch.gpu != request.gpu or batch.nbytes + request.stored.nbytes > size):
-            yield batch
-            batch, size = None, min(2 * max(size, batch.nbytes), largest)
-        batch = batch or _Batch(request.gpu)
+        if batch.gpu != request.gpu or batch.nbytes + request.stored.nbytes > size:
+            if batch.requests:
+                yield batch
+                size = min(2 * max(size, batch.nbytes), largest)
+            batch = _Batch(request.gpu)
         batch.requests.append(request)
         batch.nbytes += request.stored.nbytes
         batch.new_bytes += request.new_bytes
-    if batch:
+    if batch.requests:
         yield batch
 
 
@@ -111,13 +130,13 @@ class Reading:
                 if batch.gpu not in self._loaders:
                     self._loaders[batch.gpu] = _native.Loader(batch.gpu, self._direct_io)
                     loaders.callback(self._loaders[batch.gpu].close)
-                pieces = batch.allocate()
-                self._loaders[batch.gpu].add(_cuda.stream(batch.gpu), list(batch.tensors), pieces)
+                self._loaders[batch.gpu].add(_cuda.stream(batch.gpu), *batch.allocate())
                 self._report()
 
     def _finish(self, batch: _Batch) -> None:
         if batch.gpu == HOST:
-            _native.load_to_host(batch.allocate(), self._report if self._progress else None)
+            _owners, pieces = batch.allocate()
+            _native.load_to_host(pieces, self._report if self._progress else None)
             self._done_on_host += batch.nbytes
         else:
             while not self._loaders[batch.gpu].wait():

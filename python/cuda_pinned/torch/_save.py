@@ -39,13 +39,13 @@ def save_file(
     # Wide elements come first, so that every tensor is aligned in the file.
     names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
     header = _native.encode_header([described[name] for name in names], dict(metadata or {}))
-    filled = [tensors[name] for name in names if tensors[name].nbytes]
+    filled = [tensors[name].detach() for name in names if tensors[name].nbytes]
     meter = Meter(progress, sum(tensor.nbytes for tensor in filled))
 
     with replacing(os.fspath(filename), header, durable) as path:
         for gpu, group in itertools.groupby(filled, _cuda.gpu_of):
-            owners = [_tensors.packed(tensor) for tensor in group]
-            pieces = [(tensor.data_ptr(), tensor.nbytes) for tensor in owners]
+            owners = [_tensors.held(_tensors.packed(tensor)) for tensor in group]
+            pieces = [(address, owner.nbytes) for owner, address in owners]
             callback = meter.callback(sum(size for _, size in pieces))
             if gpu == HOST:
                 _native.save_from_host(path, pieces, callback)

@@ -11,6 +11,7 @@ import torch
 from cuda_pinned import _native
 from cuda_pinned._errors import ArgumentError, CheckpointError
 from cuda_pinned.torch._dtypes import DTYPES, PAIRED
+from cuda_pinned.torch._tensors import identity
 
 Path: TypeAlias = str | os.PathLike[str]
 Slices: TypeAlias = Mapping[str, tuple[int, int, int]]
@@ -58,6 +59,13 @@ def describe(native: _native.Stored) -> Stored:
     if not nbytes and math.prod(filter(None, shape)) * dtype.itemsize >= 1 << 63:
         raise CheckpointError(f"{name!r}: no tensor can have the shape {shape}")
     return Stored(name, tuple(shape), dtype, nbytes, native)
+
+
+def repeats(loads: Iterable[tuple[Stored, torch.Tensor]]) -> dict[str, bool]:
+    """The names whose destination is tied to an earlier one's, and whether the two are equal."""
+    earliest: dict[object, Stored] = {}
+    pairs = ((one, earliest.setdefault(identity(tensor), one)) for one, tensor in loads)
+    return {one.name: one.native.equals(other.native) for one, other in pairs if one is not other}
 
 
 def _slice(whole: Stored, part: tuple[int, int, int]) -> Stored:

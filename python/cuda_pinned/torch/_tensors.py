@@ -29,11 +29,12 @@ def is_plain(tensor: torch.Tensor) -> bool:
 def _is_backed(tensor: torch.Tensor) -> bool:
     """FSDP, for one, shrinks the storage under tensors that keep their shape."""
     try:
-        held = tensor.untyped_storage().nbytes()
+        room = tensor.untyped_storage().nbytes()
     except NotImplementedError:  # The wrappers of `torch.func` have no storage.
         return False
     size = _span(tensor)
-    return size == 0 or tensor.storage_offset() * tensor.itemsize + size <= held
+    end = tensor.storage_offset() * tensor.itemsize + size
+    return size == 0 or (end <= room and tensor.data_ptr() != 0)
 
 
 def _span(tensor: torch.Tensor) -> int:
@@ -85,6 +86,17 @@ def require_plain(tensor: object, what: str) -> None:
             f"{what} must be a dense tensor with memory of its own on the CPU or a CUDA GPU, "
             f"and is a {type(tensor).__name__} with the layout {tensor.layout} on {tensor.device}"
         )
+
+
+def held(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """What keeps the memory of a tensor that is not empty alive, and its address.
+
+    The tensor itself would not: `tensor.data = other`, as in `Module.to`, frees its memory.
+    """
+    owner = tensor.detach()
+    if not (address := owner.data_ptr()):
+        raise ArgumentError("a tensor has no memory; this cannot run while PyTorch traces or fakes")
+    return owner, address
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:
