@@ -85,7 +85,7 @@ fn main() -> Result<()> {
         return Ok(());
     }
     check_every_dtype()?;
-    let run = |way| -> Result<f64> {
+    let run = |way: &str| -> Result<f64> {
         let output = Command::new(std::env::current_exe()?)
             .args([&path, way])
             .output()?;
