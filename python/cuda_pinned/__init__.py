@@ -4,6 +4,8 @@ This module serves NumPy, CuPy and any other DLPack arrays. `cuda_pinned.torch` 
 tensors and checkpoints. Importing it opens no GPU and imports no framework.
 """
 
+import atexit
+
 from cuda_pinned import _native
 from cuda_pinned._copy import copy
 from cuda_pinned._errors import (
@@ -13,6 +15,7 @@ from cuda_pinned._errors import (
     CudaError,
     Error,
     MismatchError,
+    OffloadedError,
     OutOfMemoryError,
     UnavailableError,
 )
@@ -26,6 +29,8 @@ from cuda_pinned._memory import (
     trim,
 )
 
+atexit.register(_native.at_exit)
+
 __version__ = _native.VERSION
 __all__ = [
     "ArgumentError",
@@ -35,6 +40,7 @@ __all__ = [
     "Error",
     "MemoryStats",
     "MismatchError",
+    "OffloadedError",
     "OutOfMemoryError",
     "UnavailableError",
     "copy",

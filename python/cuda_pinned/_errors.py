@@ -21,6 +21,10 @@ class MismatchError(CheckpointError, RuntimeError):
     """A checkpoint's names or shapes are not those of the model that it is to be loaded into."""
 
 
+class OffloadedError(Error, RuntimeError):
+    """A module was used while it is offloaded."""
+
+
 class CudaError(Error, RuntimeError):
     """A CUDA call failed."""
 

@@ -7,6 +7,7 @@ use cuda_pinned::{AllocOptions, Device, MemoryKind, Pool, Stager, Stream};
 use pyo3::prelude::*;
 
 use crate::error::Result;
+use crate::owners::Dropped;
 use crate::simulator::SIMULATOR;
 
 static OPENED: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
@@ -16,6 +17,7 @@ static OPENED: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
 pub struct Gpu {
     pub device: Device,
     pub pool: Pool,
+    pub dropped: Dropped,
     legacy: Stream,
     stager: OnceLock<Stager>,
 }
@@ -34,7 +36,9 @@ impl Gpu {
             let mut all = all.iter().copied();
             all.find(|gpu| gpu.device.ordinal() == ordinal)
         };
-        if let Some(gpu) = find(&lock(&OPENED)) {
+        let found = find(&lock(&OPENED));
+        if let Some(gpu) = found {
+            gpu.dropped.release(py);
             return Ok(gpu);
         }
         let gpu = py.detach(|| Self::open(ordinal))?;
@@ -54,6 +58,7 @@ impl Gpu {
         let shared = AllocOptions::new().shared_across_fork(true);
         Ok(Self {
             pool: Pool::builder(&device).options(shared).build()?,
+            dropped: Dropped::new(),
             legacy: Stream::legacy(&device),
             stager: OnceLock::new(),
             device,

@@ -2,14 +2,16 @@
 
 use std::cell::{Cell, RefCell};
 use std::ops::ControlFlow;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cuda_pinned::{DeviceView, Progress, Stager, Stream};
 use pyo3::prelude::*;
 
 use crate::error::{Failure, Result};
-use crate::gpu::{Gpu, lock};
+use crate::exit::attach_unless_exiting;
+use crate::gpu::Gpu;
+use crate::owners::Owners;
 
 /// Taking the GIL from a busy thread costs 5 ms, in which the job's leader enqueues nothing.
 const REPORT_EVERY: Duration = Duration::from_millis(100);
@@ -42,13 +44,13 @@ impl<'a> Reporter<'a> {
         if self.last.get().elapsed() < REPORT_EVERY {
             return Ok(());
         }
-        let reported = Python::attach(|py| {
+        let reported = attach_unless_exiting(|py| {
             py.check_signals()?;
             let call = |callback: &Py<PyAny>| callback.call1(py, (self.done.get(),)).map(drop);
             self.callback.map_or(Ok(()), call)
         });
         self.last.set(Instant::now());
-        reported
+        reported.unwrap_or(Ok(()))
     }
 
     /// For `on_progress`. An exception cancels the job, and is kept for [`Job::run`] to raise.
@@ -73,7 +75,7 @@ pub struct Running<'a> {
     pub stager: &'a Stager,
     pub stream: Stream,
     pub reporter: Reporter<'a>,
-    owners: Arc<Mutex<Option<Py<PyAny>>>>,
+    owners: Arc<Owners>,
 }
 
 impl Job {
@@ -84,10 +86,11 @@ impl Job {
     /// Calls `work` without the GIL. If that succeeds, it must have waited for its copies.
     ///
     /// A job that stops early does not wait. The library then holds the owners until the stream
-    /// has passed, and PyO3 lets go of them in this module's next call.
+    /// has passed, and a later call lets go of them.
     pub fn run(self, py: Python<'_>, work: impl FnOnce(&Running<'_>) -> Result + Send) -> Result {
         let Self(ordinal, handle, owners, callback) = self;
-        let (gpu, owners) = (Gpu::get(py, ordinal)?, Arc::new(Mutex::new(Some(owners))));
+        let gpu = Gpu::get(py, ordinal)?;
+        let owners = Arc::new(Owners::new(owners, &gpu.dropped));
         py.detach(|| {
             let running = Running {
                 stager: gpu.stager()?,
@@ -100,9 +103,7 @@ impl Job {
             let raised = running.reporter.raised.take();
             raised.map_or(result, |error| Err(Failure::Python(error)))
         })?;
-        // Otherwise the arrays would outlive the call, until the library looks at its event.
-        let finished_with = lock(&owners).take();
-        drop(finished_with);
+        owners.release(py);
         Ok(())
     }
 }

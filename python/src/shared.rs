@@ -13,6 +13,7 @@ use pyo3::prelude::*;
 use crate::error::Result;
 use crate::gpu::{Gpu, lock};
 use crate::memory;
+use crate::owners::Owners;
 
 /// Shared bytes behind the buffer protocol. This mapping is never pinned, so a fork keeps it.
 #[derive(Debug)]
@@ -75,7 +76,8 @@ impl SharedPin {
         owners: Py<PyAny>,
         pieces: Vec<(usize, u64, usize)>,
     ) -> Result<Uploads> {
-        let owners = Arc::new(owners);
+        self.gpu.dropped.release(py);
+        let owners = Arc::new(Owners::new(owners, &self.gpu.dropped));
         py.detach(|| {
             // SAFETY: it is one of PyTorch's streams, which are never destroyed.
             let stream = unsafe { self.gpu.stream(stream) }?;
@@ -88,7 +90,7 @@ impl SharedPin {
                 }?;
                 started.push(stream.upload(from, to)?);
             }
-            Ok(Uploads(Mutex::new(started)))
+            Ok(Uploads(Mutex::new(started), owners))
         })
     }
 }
@@ -96,7 +98,7 @@ impl SharedPin {
 /// Copies in flight. Dropping them does not wait.
 #[derive(Debug)]
 #[pyclass(frozen, module = "cuda_pinned._native")]
-pub struct Uploads(Mutex<Vec<Upload<HostView<u8>>>>);
+pub struct Uploads(Mutex<Vec<Upload<HostView<u8>>>>, Arc<Owners>);
 
 #[pymethods]
 impl Uploads {
@@ -104,6 +106,7 @@ impl Uploads {
     fn wait(&self, py: Python<'_>) -> Result {
         loop {
             let Some(upload) = lock(&self.0).pop() else {
+                self.1.release(py);
                 return Ok(());
             };
             let (done, upload) =

@@ -43,6 +43,16 @@ pub fn use_simulator(py: Python<'_>, devices: usize) -> Result {
     }
 }
 
+/// Makes one stream of simulated GPU 0 wait for the work that another has so far.
+#[pyfunction]
+pub fn order_streams(py: Python<'_>, earlier: usize, later: usize) -> Result {
+    simulator()?;
+    let gpu = Gpu::get(py, 0)?;
+    // SAFETY: the simulator looks a handle up, and refuses one that it does not know.
+    let (earlier, later) = unsafe { (gpu.stream(earlier)?, gpu.stream(later)?) };
+    Ok(later.wait_for(earlier.record()?)?)
+}
+
 /// Makes a capsule over [`SimulatedMemory`] say that it is on a GPU.
 #[pyfunction]
 pub fn mark_as_cuda(capsule: &Bound<'_, PyCapsule>, ordinal: i32) -> PyResult<()> {
