@@ -28,7 +28,7 @@ _DL_BYTE_TYPES = {
 
 
 class Array:
-    """`address` and `nbytes` cover the elements only if `is_packed`."""
+    """`address` and `nbytes` cover the elements only if it `is_packed` or has an `order`."""
 
     owner: Any
     address: int
@@ -39,6 +39,10 @@ class Array:
     is_packed: bool
     is_writable: bool
 
+    def order(self) -> tuple[int, ...] | None:
+        """As `dense_order`."""
+        raise NotImplementedError
+
     def stream(self) -> int:
         """The handle of the stream that the framework would use for this array."""
         return _LEGACY_STREAM
@@ -46,7 +50,8 @@ class Array:
     def packed(self, *, keep_values: bool) -> "Array":
         """A new row-major array of the same kind, in the same place."""
         raise ArgumentError(
-            "an array that is not from NumPy, PyTorch or CuPy must be contiguous and row-major"
+            "an array that is not from NumPy, PyTorch or CuPy must be contiguous, and row-major "
+            "or laid out as the other side is"
         )
 
     def assign(self, packed: "Array") -> None:
@@ -60,6 +65,18 @@ def repeats_elements(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return any(length > 1 and stride == 0 for length, stride in zip(shape, strides, strict=True))
 
 
+def dense_order(
+    shape: Sequence[int], strides: Sequence[int], unit: int = 1
+) -> tuple[int, ...] | None:
+    """The axes from the innermost out, if the elements lie without gaps or repeats."""
+    axes = sorted((a for a, length in enumerate(shape) if length > 1), key=strides.__getitem__)
+    for axis in axes:
+        if strides[axis] != unit:
+            return None
+        unit *= shape[axis]
+    return tuple(axes)
+
+
 class _NumPyLike(Array):
     def __init__(self, array: Any, module: Any) -> None:
         dtype = array.dtype
@@ -69,6 +86,9 @@ class _NumPyLike(Array):
         self.nbytes, self.shape, self.dtype = array.nbytes, array.shape, str(dtype)
         self.is_packed = array.flags.c_contiguous
         self.is_writable = self.is_packed or not repeats_elements(array.shape, array.strides)
+
+    def order(self) -> tuple[int, ...] | None:
+        return dense_order(self.shape, self.owner.strides, self.owner.itemsize)
 
     def packed(self, *, keep_values: bool) -> Array:
         if keep_values:
@@ -116,16 +136,15 @@ class _DLPack(Array):
             raise ArgumentError(f"DLPack elements of {lanes} x {bits} bits are not supported")
         self.shape, self.nbytes = tuple(shape), math.prod(shape) * bits // 8
         self.dtype = _DL_BYTE_TYPES.get(code) or f"{_DL_KINDS.get(code, f'code{code}_')}{bits}"
-        self.is_packed = strides is None or self.nbytes == 0 or _is_row_major(shape, strides)
+        row_major = tuple(axis for axis, length in enumerate(shape) if length > 1)[::-1]
+        self._order = row_major if strides is None else dense_order(shape, strides)
+        self.is_packed = self.nbytes == 0 or self._order == row_major
         # The legacy struct has no flags, and JAX uses it for arrays that must not change.
         self.is_writable = flags is not None and not flags & (_DL_READ_ONLY | _DL_COPIED)
+        self.is_writable |= getattr(array, "_cuda_pinned_is_writable", False)
 
-
-def _is_row_major(shape: list[int], strides: list[int]) -> bool:
-    return all(
-        length == 1 or strides[axis] == math.prod(shape[axis + 1 :])
-        for axis, length in enumerate(shape)
-    )
+    def order(self) -> tuple[int, ...] | None:
+        return self._order
 
 
 def describe(array: Any) -> Array:

@@ -34,9 +34,12 @@ def copy(dst: Any, src: Any, *, progress: Progress | None = None) -> None:
             raise ArgumentError(f"pair {index}: {problem}" if len(dst) > 1 else problem)
         if to.nbytes == 0:
             continue
-        if not to.is_packed:
-            unpack.append((to, to := to.packed(keep_values=False)))
-        pairs.append((to, source if source.is_packed else source.packed(keep_values=True)))
+        if to.is_packed or to.order() is None or to.order() != source.order():
+            if not to.is_packed:
+                unpack.append((to, to := to.packed(keep_values=False)))
+            if not source.is_packed:
+                source = source.packed(keep_values=True)
+        pairs.append((to, source))
 
     meter = Meter(progress, sum(to.nbytes for to, _ in pairs))
     for route, group in itertools.groupby(pairs, _route):

@@ -23,6 +23,9 @@ def use_simulator(devices: int = 1) -> None:
 class DeviceArray:
     """A copy of `values` on a simulated GPU, which `cuda_pinned.copy` takes on either side."""
 
+    # The capsules of NumPy 1.26 cannot say so.
+    _cuda_pinned_is_writable = True
+
     def __init__(self, values: ArrayLike, device: int = 0) -> None:
         values = np.asarray(values)
         memory = _native.SimulatedMemory(device, values.nbytes)

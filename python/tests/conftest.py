@@ -83,6 +83,11 @@ def accelerate() -> Any:
 
 
 @pytest.fixture(scope="session")
+def lightning() -> Any:
+    return library("lightning")
+
+
+@pytest.fixture(scope="session")
 def jax() -> Any:
     return library("jax")
 

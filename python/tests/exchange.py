@@ -60,7 +60,17 @@ class Seen:
 
 
 def capsule_of(array: Any, *, legacy: bool = False) -> Any:
-    return array.__dlpack__() if legacy else array.__dlpack__(max_version=(1, 0))
+    if legacy:
+        return array.__dlpack__()
+    need_version_1(array)
+    return array.__dlpack__(max_version=(1, 0))
+
+
+def need_version_1(array):
+    try:
+        array.__dlpack__(max_version=(1, 0))
+    except TypeError:
+        pytest.skip("this version of the framework has no DLPack 1.0")
 
 
 def upload(capsule: object, element: str, nbytes: int) -> Seen:

@@ -4,8 +4,9 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+import cuda_pinned
 import numpy as np
 import pytest
 import torch
@@ -41,6 +42,12 @@ def same(left: Tensor, right: Tensor) -> bool:
     return alike and torch.equal(bits(left), bits(right))
 
 
+def on(gpu: "Gpu", model: torch.nn.Module) -> torch.nn.Module:
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = gpu.put(tensor.data)
+    return model
+
+
 def all_same(left: Mapping[str, Tensor], right: Mapping[str, Tensor]) -> bool:
     return left.keys() == right.keys() and all(same(left[name], right[name]) for name in left)
 
@@ -51,6 +58,9 @@ class RealGpu:
 
     def holds(self, tensor: Tensor) -> bool:
         return tensor.is_cuda
+
+    def catch_up(self) -> None:
+        """Kernels follow the current stream by themselves."""
 
     def is_pinned(self, tensor: Tensor) -> bool:
         return tensor.is_pinned()
@@ -83,24 +93,44 @@ class RealGpu:
             yield
 
 
+class Current(NamedTuple):
+    """What `torch.cuda.current_stream` gives on the simulator."""
+
+    handle: int
+
+    def wait_stream(self, other: _native.SimulatedStream) -> None:
+        _native.order_streams(other.handle(), self.handle)
+
+
 class SimulatedGpu:
     """CPU tensors over the simulator's device memory pass for CUDA tensors."""
 
     def __init__(self, monkeypatch: pytest.MonkeyPatch) -> None:
         self._memory: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._stream: _native.SimulatedStream | None = None
-        self._capturing = False
+        self._capturing, self._side = False, _native.SimulatedStream()
         replacements = {
             "resolve": lambda device: HOST if str(device) == "cpu" else 0,
             "gpu_of": lambda tensor: 0 if self.holds(tensor) else HOST,
-            "stream": lambda gpu: self._stream.handle() if self._stream else 0,
-            "side_stream": lambda gpu: contextlib.nullcontext([]),
+            "stream": lambda gpu: self._handle(),
+            "_side": lambda gpu: self._side,
+            "place": lambda module, gpu: None,
             "empty": self._empty,
             "empty_like": self._empty_like,
         }
         for name, replacement in replacements.items():
             monkeypatch.setattr(_cuda, name, replacement)
         monkeypatch.setattr(_frameworks, "is_capturing", lambda: self._capturing)
+        monkeypatch.setattr(torch.cuda, "stream", self._on)
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda gpu: Current(self._handle()))
+        monkeypatch.setattr(Tensor, "record_stream", lambda tensor, stream: None)
+
+    def _handle(self) -> int:
+        return self._stream.handle() if self._stream else 0
+
+    def catch_up(self) -> None:
+        """The CPU plays the kernels, so before it does, it must wait for the current stream."""
+        cuda_pinned.copy(torch.zeros(1), self.put(torch.zeros(1)))
 
     def _empty(self, shape: Sequence[int], dtype: torch.dtype, gpu: int) -> Tensor:
         return self._empty_like(torch.empty(shape, dtype=dtype), gpu)
@@ -124,21 +154,25 @@ class SimulatedGpu:
         return _native.is_pinned(0, tensor.data_ptr())
 
     @contextlib.contextmanager
-    def _new_stream(self) -> Iterator[_native.SimulatedStream]:
-        self._stream = _native.SimulatedStream()
+    def _on(self, stream: _native.SimulatedStream) -> Iterator[_native.SimulatedStream]:
+        before, self._stream = self._stream, stream
         try:
-            yield self._stream
+            yield stream
         finally:
-            self._stream = None
+            self._stream = before
 
     @contextlib.contextmanager
     def held_stream(self, seconds: float = 0.2) -> Iterator[None]:
-        with self._new_stream() as stream:
+        with self._on(_native.SimulatedStream()) as stream:
             stream.hold()
             threading.Timer(seconds, stream.release).start()
             yield
 
-    held_uploads = held_stream
+    @contextlib.contextmanager
+    def held_uploads(self, seconds: float) -> Iterator[None]:
+        self._side.hold()
+        threading.Timer(seconds, self._side.release).start()
+        yield
 
     def copy_later(self, to: Tensor, source: Tensor) -> None:
         assert self._stream is not None
@@ -146,7 +180,7 @@ class SimulatedGpu:
 
     @contextlib.contextmanager
     def capture(self) -> Iterator[None]:
-        with self._new_stream() as stream:
+        with self._on(_native.SimulatedStream()) as stream:
             stream.begin_capture()
             self._capturing = True
             try:

@@ -1,5 +1,6 @@
 """`cuda_pinned.copy`, and how a job behaves in a Python program."""
 
+import itertools
 import os
 import signal
 import threading
@@ -12,6 +13,8 @@ import numpy as np
 import pytest
 import torch
 from cuda_pinned import ArgumentError, copy, testing
+from cuda_pinned.torch._tensors import TensorArray
+from exchange import need_version_1
 from gpus import DTYPES, Gpu, noise, same
 
 
@@ -58,6 +61,7 @@ def test_any_dlpack_array_works(gpu: Gpu, has_gpu: bool) -> None:
     values, back = np.arange(24.0).reshape(4, 6), np.zeros((4, 6))
     on_gpu = Foreign(gpu.put(torch.from_numpy(back))) if has_gpu else testing.DeviceArray(back)
     copy(on_gpu, Foreign(values))
+    need_version_1(back)
     copy(Foreign(back), on_gpu)
     np.testing.assert_array_equal(back, values)
     with pytest.raises(ArgumentError, match="contiguous"):
@@ -170,3 +174,40 @@ def test_the_per_thread_default_stream_works(gpu: Gpu, monkeypatch: pytest.Monke
     copy(on_gpu, values)
     copy(back, on_gpu)
     assert same(back, values)
+
+
+def test_arrays_of_one_dense_layout_need_no_temporary(gpu, monkeypatch):
+    monkeypatch.setattr(TensorArray, "packed", lambda *_, **__: pytest.fail("it made one"))
+    values = noise(3, 4, 1, 6).to(memory_format=torch.channels_last)
+    there, back = gpu.put(torch.zeros_like(values)), torch.zeros_like(values).numpy()
+    cuda_pinned.copy(there, values.numpy())
+    cuda_pinned.copy(back, there)
+    assert same(there, values) and same(torch.from_numpy(back), values)
+
+
+def test_dense_layouts_that_differ_are_converted(gpu):
+    values = noise(4, 4, 4)
+    for order in itertools.permutations(range(3)):
+        there = gpu.put(torch.zeros(4, 4, 4)).permute(order)
+        cuda_pinned.copy(there, values.permute(1, 0, 2))
+        assert same(there, values.permute(1, 0, 2))
+
+
+def test_a_daemon_thread_may_be_in_a_copy_at_exit(run_script):
+    # Behind the held stream it takes the GIL ten times a second. The C library's `exit` is made to
+    # last long enough for that to happen after Python has been finalized.
+    run_script("""
+import ctypes, threading, time
+from cuda_pinned import _native
+
+_native.use_simulator(1)
+stream, there = _native.SimulatedStream(), _native.SimulatedMemory(0, 8 << 20)
+host = ctypes.create_string_buffer(8 << 20)
+piece = ctypes.addressof(host), ctypes.addressof(ctypes.c_char.from_buffer(there)), 8 << 20
+stream.hold()
+job = 0, stream.handle(), (stream, host, there), None
+threading.Thread(target=_native.download, args=(job, [piece], False), daemon=True).start()
+time.sleep(0.21)
+libc = ctypes.CDLL(None)
+libc["__cxa_atexit"](libc.usleep, ctypes.c_void_p(400_000), None)
+""")

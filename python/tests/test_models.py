@@ -10,7 +10,7 @@ import pytest
 import safetensors.torch as reference
 import torch
 from cuda_pinned import ArgumentError, CheckpointError, MismatchError
-from gpus import all_same, same
+from gpus import all_same, on, same
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
@@ -19,12 +19,6 @@ def tied():
     model = nn.Sequential(nn.Embedding(64, 8), nn.BatchNorm1d(8), nn.Linear(8, 64, bias=False))
     model[2].weight = model[0].weight
     model[1].running_mean.normal_()
-    return model
-
-
-def on(gpu, model):
-    for tensor in (*model.parameters(), *model.buffers()):
-        tensor.data = gpu.put(tensor.data)
     return model
 
 

@@ -1,7 +1,10 @@
 """`to_cuda` and `to_cpu`. A list makes them move a small tensor themselves."""
 
+import collections
+import dataclasses
+import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any, NamedTuple
 
 import cuda_pinned.torch as cpt
@@ -92,3 +95,82 @@ def test_other_layouts_are_left_to_pytorch(torch_cuda: Any) -> None:
     on_gpu = cpt.to_cuda(torch.eye(3).to_sparse())
     assert (on_gpu.is_cuda, on_gpu.is_sparse) == (True, True)
     assert same(cpt.to_cpu(on_gpu).to_dense(), torch.eye(3))
+
+
+def test_tied_weights_of_a_state_dict_move_once(gpu):
+    weight, reports = torch.nn.Parameter(noise(30, 20)), []
+    data = [weight, weight.detach(), weight.detach().T]
+    moved = cpt.to_cuda(data, progress=lambda *report: reports.append(report))
+    assert reports[-1] == (weight.nbytes, weight.nbytes)
+    for results in (moved, cpt.to_cpu(moved)):
+        assert all(map(same, results, data))
+        assert len({tensor.data_ptr() for tensor in results}) == 1
+        assert [tensor.requires_grad for tensor in results] == [True, False, False]
+
+
+class Clips(list):
+    def __init__(self, items, rate):
+        super().__init__(items)
+        self.rate = rate
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Record:
+    x: Tensor
+    family: list
+
+
+class Wrapper(MutableMapping):
+    def __init__(self, **items):
+        self._items = items
+
+    def __getitem__(self, key):
+        return self._items[key]
+
+    def __setitem__(self, key, value):
+        self._items[key] = value
+
+    def __delitem__(self, key):
+        del self._items[key]
+
+    def __iter__(self):
+        return iter(self._items)
+
+    def __len__(self):
+        return len(self._items)
+
+
+CONTAINERS = {
+    "list subclass": (lambda t: Clips([t], 16_000), lambda c: c[0] if c.rate == 16_000 else None),
+    "dataclass": (lambda t: Record(t, []), lambda c: c.x),
+    "deque": (lambda t: collections.deque([t, range(9)], 4), lambda c: c[0] if c.maxlen else None),
+    "read-only mapping": (lambda t: types.MappingProxyType({"x": t}), lambda c: c["x"]),
+    "own mapping": (lambda t: Wrapper(x=t), lambda c: c["x"]),
+}
+
+
+@pytest.mark.parametrize(("make", "get"), CONTAINERS.values(), ids=CONTAINERS)
+def test_other_containers_are_looked_into_and_left_unchanged(gpu, make, get):
+    values = noise(5)
+    data = make(values)
+    moved = cpt.to_cuda(data)
+    for result in (moved, cpt.offload(moved).restore()):
+        assert type(result) is type(data)
+        assert gpu.holds(get(result)) and same(get(result), values)
+    assert get(data) is values
+
+
+def test_a_container_may_refer_to_itself(gpu):
+    record = Record(noise(5), [])
+    record.family.append(record)
+    assert gpu.holds(cpt.to_cuda(record).x)
+
+
+@pytest.mark.parametrize("call", [cpt.to_cuda, cpt.to_cpu, cpt.offload])
+def test_what_cannot_be_looked_into_is_refused(gpu, call):
+    tensors = {"x": noise(3)}
+    for data in (iter(tensors.values()), tensors.values(), types.SimpleNamespace(**tensors)):
+        with pytest.raises(TypeError, match=f"{call.__name__} cannot look into.*list"):
+            call(data)
+        result = call([data])
+        assert (result.restore() if call is cpt.offload else result)[0] is data

@@ -21,7 +21,10 @@ def test_every_bit_comes_back(gpu: Gpu, view: Callable[[Tensor], Tensor]) -> Non
     for whole, back in zip(wholes, restored, strict=True):
         assert gpu.holds(back)
         assert same(back, view(whole))
-        assert back.stride() == view(whole).to("cpu", copy=True).stride()
+        if view is VIEWS["expanded"]:
+            assert back.stride() == view(whole).stride()
+        else:
+            assert back.stride() == view(whole).to("cpu", copy=True).stride()
 
 
 @pytest.mark.parametrize(("dtype", "ratio"), [(torch.bfloat16, 0.75), (torch.float32, 0.9)])
@@ -55,3 +58,19 @@ def test_it_runs_behind_the_current_stream(gpu: Gpu) -> None:
         gpu.copy_later(on_gpu, values)
         back = cpt.offload(on_gpu).restore()
     assert same(back, values)
+
+
+def test_shared_memory_is_packed_once(gpu):
+    weight, mask = gpu.put(noise(40, 50)), gpu.put(noise(1, 30, 60))[:, :, ::2]
+    data = [
+        weight,
+        weight.detach(),
+        weight.T,
+        mask.expand(128, -1, -1),
+        weight.view(-1).unfold(0, 10, 1),
+    ]
+    away = cpt.offload(data)
+    assert away.nbytes == weight.nbytes + mask.nbytes
+    back = away.restore()
+    assert all(map(same, back, data))
+    assert len({tensor.data_ptr() for tensor in back}) == 2

@@ -11,6 +11,11 @@ from cuda_pinned import _native
 from cuda_pinned._errors import ArgumentError, UnavailableError
 from cuda_pinned._jobs import HOST
 
+if torch.__version__ < (2, 4):  # type: ignore[operator]
+    raise ImportError(
+        f"cuda_pinned.torch needs PyTorch 2.4 or later, and found {torch.__version__}"
+    )
+
 Device: TypeAlias = torch.device | str | int
 
 
@@ -70,6 +75,10 @@ def side_stream(gpu: int) -> Iterator[list[torch.Tensor]]:
     current.wait_stream(side)
     for tensor in made:
         tensor.record_stream(current)
+
+
+def place(module: torch.nn.Module, gpu: int) -> None:
+    module.to("cpu" if gpu == HOST else torch.device("cuda", gpu))
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, gpu: int) -> torch.Tensor:

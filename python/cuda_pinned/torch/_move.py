@@ -1,16 +1,17 @@
 """`to_cuda` and `to_cpu`."""
 
+from collections.abc import Hashable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cuda_pinned import _native
 from cuda_pinned._errors import ArgumentError
 from cuda_pinned._jobs import HOST, Meter, Progress
-from cuda_pinned.torch import _cuda
-from cuda_pinned.torch._nested import map_tensors
-from cuda_pinned.torch._tensors import is_lazy, is_plain
+from cuda_pinned.torch import _cuda, _modules
+from cuda_pinned.torch._nested import map_leaves, require_open
+from cuda_pinned.torch._tensors import Layout, held, identity, is_lazy, is_plain
 
 T = TypeVar("T")
 
@@ -24,9 +25,10 @@ _ORDINARY = (Tensor, torch.nn.Parameter)
 def to_cuda(data: T, device: _cuda.Device | None = None, *, progress: Progress | None = None) -> T:
     """`data` with each tensor in it on the GPU `device`, which is by default the current one.
 
-    `data` is a tensor, or lists, tuples and dicts of them; other values are kept. The results
-    equal those of `tensor.cuda(device)`, gradients included, and a tensor that occurs twice moves
-    once. All move as one job on the current stream, which has ended when this returns.
+    `data` is a tensor, a module, or sequences, mappings and dataclasses of them, in which other
+    values are kept. The results equal those of `tensor.cuda(device)`, gradients included, and tied
+    tensors move once and stay tied. A module moves in place, as with `Module.to`. All move as one
+    job on the current stream, which has ended when this returns.
 
     `progress(done, total)` is called with bytes about ten times a second, and at the end.
     """
@@ -72,45 +74,80 @@ class _Moved(torch.autograd.Function):
         return gradients[0].to(context.device), None
 
 
-def _move(data: Any, target: int, progress: Progress | None) -> Any:
-    moved: dict[int, Tensor] = {}
-    owners: list[Tensor] = []
-    pieces_by_gpu: dict[int, list[tuple[int, int, int]]] = {}
+class _Plan:
+    """The results of a move, and the copies that will fill them."""
 
-    def prepare(tensor: Tensor) -> Tensor:
-        if type(tensor) not in _ORDINARY or not is_plain(tensor):
-            return tensor.to("cpu" if target == HOST else target)
-        origin = _cuda.gpu_of(tensor)
-        if origin == target:
-            return tensor
-        if HOST not in (origin, target):
-            return tensor.to(target)
-        source, result = tensor, _cuda.empty_like(tensor, target)
-        if size := result.nbytes:
-            if tensor.stride() != result.stride() or is_lazy(tensor):
-                source = _cuda.empty_like(result, origin).copy_(tensor.detach())
-            owners.extend((source, result))
-            host, device = (result, source) if target == HOST else (source, result)
-            pieces = pieces_by_gpu.setdefault(max(origin, target), [])
-            pieces.append((host.data_ptr(), device.data_ptr(), size))
+    def __init__(self, target: int) -> None:
+        self.target = target
+        self.modules: list[tuple[nn.Module, dict[int, Tensor]]] = []
+        self.owners: list[Tensor] = []
+        self.pieces_by_gpu: dict[int, list[tuple[int, int, int]]] = {}
+        # By `id`, with the tensor, so that no other can get that id.
+        self._by_object: dict[int, tuple[Tensor, Tensor]] = {}
+        self._by_memory: dict[Hashable, Tensor] = {}
+
+    def visit(self, leaf: Tensor | nn.Module) -> Any:
+        if not isinstance(leaf, Tensor):
+            _modules.bring_back(leaf)
+            members = list(_modules.tensors_of(leaf))
+            self.owners += members
+            ours = {id(tensor): self._copy(tensor) for tensor in members if self._is_ours(tensor)}
+            self.modules.append((leaf, ours))
+            return leaf
+        if id(leaf) not in self._by_object:
+            self._by_object[id(leaf)] = leaf, self._result(leaf)
+        return self._by_object[id(leaf)][1]
+
+    def _is_ours(self, tensor: Tensor) -> bool:
+        is_bytes = type(tensor) in _ORDINARY and is_plain(tensor)
+        return is_bytes and (_cuda.gpu_of(tensor) == HOST) != (self.target == HOST)
+
+    def _result(self, tensor: Tensor) -> Tensor:
+        if not self._is_ours(tensor):
+            is_there = is_plain(tensor) and _cuda.gpu_of(tensor) == self.target
+            return tensor if is_there else tensor.to("cpu" if self.target == HOST else self.target)
+        result = self._copy(tensor)
         if tensor.requires_grad and torch.is_grad_enabled():
             result = _Moved.apply(tensor, [result])  # type: ignore[no-untyped-call]
         return result
 
-    def once(tensor: Tensor) -> Tensor:
-        result = moved.get(id(tensor))
-        if result is None:
-            result = moved[id(tensor)] = prepare(tensor)
+    def _copy(self, tensor: Tensor) -> Tensor:
+        """A new tensor. It shares its memory with the copies of those that are tied to this."""
+        origin, size = _cuda.gpu_of(tensor), tensor.nbytes
+        if not size:
+            return _cuda.empty_like(tensor, self.target)
+        source, address = held(tensor)
+        layout = Layout.like(source)
+        is_dense = layout.strides == source.stride() and not is_lazy(source)
+        key = (address, size) if is_dense else identity(source)
+        self.owners.append(source)
+        if key in self._by_memory:
+            return layout.over(self._by_memory[key])
+        result = _cuda.empty_like(source, self.target)
+        if not is_dense:
+            source, address = held(_cuda.empty_like(result, origin).copy_(source))
+        self._by_memory[key], to = held(result)
+        self.owners += source, self._by_memory[key]
+        pieces = self.pieces_by_gpu.setdefault(max(origin, self.target), [])
+        pieces.append((to, address, size) if self.target == HOST else (address, to, size))
         return result
 
-    results = map_tensors(once, data)
-    sizes = [sum(piece[2] for piece in pieces) for pieces in pieces_by_gpu.values()]
+
+def _move(data: Any, target: int, progress: Progress | None) -> Any:
+    require_open(data, "to_cpu" if target == HOST else "to_cuda")
+    plan = _Plan(target)
+    results = map_leaves((Tensor, nn.Module), plan.visit, data)
+    sizes = [sum(piece[2] for piece in pieces) for pieces in plan.pieces_by_gpu.values()]
     meter = Meter(progress, sum(sizes))
-    for size, (gpu, pieces) in zip(sizes, pieces_by_gpu.items(), strict=True):
-        job = (gpu, _cuda.stream(gpu), owners, meter.callback(size))
+    for size, (gpu, pieces) in zip(sizes, plan.pieces_by_gpu.items(), strict=True):
+        job = (gpu, _cuda.stream(gpu), plan.owners, meter.callback(size))
         if target == HOST:
             _native.download(job, pieces, True)
         else:
             _native.upload(job, pieces)
     meter.finish()
+    for module, moved in plan.modules:
+        module._apply(lambda tensor, moved=moved: moved.get(id(tensor), tensor))  # type: ignore[no-untyped-call]
+        # For the tensors that were left to PyTorch, and a class that keeps track of its device.
+        _cuda.place(module, target)
     return results

@@ -2,91 +2,157 @@
 
 import collections
 import dataclasses
+import functools
+from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cuda_pinned import _native
 from cuda_pinned._jobs import HOST
-from cuda_pinned.torch import _cuda
-from cuda_pinned.torch._nested import map_leaves, map_tensors
-from cuda_pinned.torch._tensors import Layout, is_lazy, require_plain
+from cuda_pinned.torch import _cuda, _modules, _tensors
+from cuda_pinned.torch._nested import map_leaves, require_open
+from cuda_pinned.torch._tensors import Layout
 
 T = TypeVar("T")
 
 
 @dataclasses.dataclass(eq=False)
-class _Away:
-    """Stands for a tensor that has left its GPU. An empty one has nothing packed."""
+class _Bytes:
+    """Memory that has left its GPU. If there is none, nothing is packed."""
 
     gpu: int
-    layout: Layout
+    nbytes: int
     packed: _native.Packed | None = None
+
+
+@dataclasses.dataclass(eq=False)
+class _Away:
+    """Stands for a tensor over such memory, which others may share."""
+
+    memory: _Bytes
+    layout: Layout
 
 
 class Offloaded(Generic[T]):
     """What `offload` returns. Dropping it gives its pinned memory back to the pool."""
 
-    def __init__(self, outline: Any, tensors: list[_Away]) -> None:
-        self._outline, self._tensors = outline, tensors
+    def __init__(self, outline: Any, loose: list[_Away]) -> None:
+        self._outline, self._loose = outline, loose
+        # The modules that are away, and each of their tensors with its own class.
+        self._modules: list[nn.Module] = []
+        self._absent: list[tuple[Tensor, type[Tensor], _Away]] = []
+
+    def _memories(self) -> list[_Bytes]:
+        aways = (*self._loose, *(away for _, _, away in self._absent))
+        return list(dict.fromkeys(away.memory for away in aways))
 
     @property
     def nbytes(self) -> int:
-        """The size of the tensors on the GPU."""
-        return sum(away.layout.nbytes for away in self._tensors)
+        """The GPU memory that `restore()` would take."""
+        return sum(memory.nbytes for memory in self._memories())
 
     @property
     def pinned_bytes(self) -> int:
-        """Their size as they are packed."""
-        return sum(away.packed.pinned_bytes for away in self._tensors if away.packed)
+        """The size of that as it is packed."""
+        return sum(memory.packed.pinned_bytes for memory in self._memories() if memory.packed)
 
     def restore(self) -> T:
         """New tensors with the same bits, on the same GPUs and in the same containers.
 
-        It runs on the current stream, has ended when it returns, and can be called again.
+        It runs on the current stream, has ended when it returns, and can be called again. A module
+        comes back in place, once: a later call leaves it as it is.
         """
-        made = {away: away.layout.empty(away.gpu) for away in self._tensors}
+        made = {one: _cuda.empty([one.nbytes], torch.uint8, one.gpu) for one in self._memories()}
         pieces = collections.defaultdict(list)
-        for away, tensor in made.items():
-            if away.packed:
-                pieces[away.gpu].append((away.packed, tensor.data_ptr()))
+        for memory, tensor in made.items():
+            if memory.packed:
+                pieces[memory.gpu].append((memory.packed, _tensors.held(tensor)[1]))
         for gpu, its_pieces in pieces.items():
             _native.unpack((gpu, _cuda.stream(gpu), made, None), its_pieces)
-        return map_leaves(_Away, made.__getitem__, self._outline)  # type: ignore[no-any-return]
+
+        while self._absent:
+            tensor, kind, away = self._absent.pop()
+            tensor.__class__ = kind
+            del vars(tensor)["restore"]
+            _modules.replace_data(tensor, functools.partial(away.layout.over, made[away.memory]))
+        while self._modules:
+            # A recurrent module then lays its weights out for cuDNN again.
+            self._modules.pop()._apply(lambda tensor: tensor)  # type: ignore[no-untyped-call]
+        loose = {away: away.layout.over(made[away.memory]) for away in self._loose}
+        return map_leaves(_Away, loose.__getitem__, self._outline)  # type: ignore[no-any-return]
+
+    def _take(self, modules: list[nn.Module], members: list[tuple[Tensor, _Away]]) -> None:
+        self._modules = modules
+        for tensor, away in members:
+            nothing = functools.partial(_cuda.empty, [0], tensor.dtype, away.memory.gpu)
+            _modules.replace_data(tensor, nothing)
+            self._absent.append((tensor, type(tensor), away))
+            vars(tensor)["restore"] = self.restore
+            is_parameter = isinstance(tensor, nn.Parameter)
+            tensor.__class__ = _modules.AbsentParameter if is_parameter else _modules.Absent
+
+
+class _Survey:
+    """What there is to pack, with each range of memory once."""
+
+    def __init__(self) -> None:
+        self.loose: dict[int, tuple[Tensor, _Away]] = {}
+        self.members: dict[int, tuple[Tensor, _Away]] = {}
+        self.modules: list[nn.Module] = []
+        self.sources: dict[Hashable, tuple[Tensor, _Bytes]] = {}
+
+    def visit(self, leaf: Tensor | nn.Module) -> Any:
+        if isinstance(leaf, Tensor):
+            return self._note(leaf, self.loose)
+        self.modules.append(leaf)
+        for tensor in _modules.tensors_of(leaf):
+            self._note(tensor, self.members)
+        return leaf
+
+    def _note(self, tensor: Tensor, known: dict[int, tuple[Tensor, _Away]]) -> Tensor | _Away:
+        gpu = _cuda.gpu_of(tensor)
+        if gpu == HOST:
+            return tensor
+        if id(tensor) not in known:
+            _tensors.require_plain(tensor, "each tensor to offload")
+            source, layout = _tensors.compact(tensor)
+            key = (source.data_ptr(), source.nbytes) if source.nbytes else id(source)
+            _, memory = self.sources.setdefault(key, (source, _Bytes(gpu, source.nbytes)))
+            known[id(tensor)] = tensor, _Away(memory, layout)
+        return known[id(tensor)][1]
 
 
 def offload(tensors: T) -> Offloaded[T]:
     """Packs the GPU tensors in `tensors` into pinned memory, from which `restore()` gets them.
 
-    `tensors` is a dense tensor, or lists, tuples and dicts of them; CPU tensors and other values
-    are kept as they are. Every dtype comes back bit for bit, detached from autograd. bf16 takes
-    about 0.7 of its size meanwhile, and float32 about 0.85.
+    `tensors` is a dense tensor, a module, or containers of them as for `to_cuda`; CPU tensors and
+    other values are kept as they are. Every dtype comes back bit for bit, detached from autograd.
+    bf16 takes about 0.7 of its size meanwhile, and float32 about 0.85.
 
     It runs on the current stream, and has ended when it returns. The result does not refer to the
-    GPU tensors, so drop them to free their memory.
+    GPU tensors, so drop them to free their memory. A module's memory is freed in place, and using
+    that module raises `OffloadedError` until it is restored. A failed call changes nothing.
     """
-    seen: dict[int, _Away] = {}
-    sources: dict[int, dict[_Away, Tensor]] = collections.defaultdict(dict)
-
-    def prepare(tensor: Tensor) -> Tensor | _Away:
-        gpu = _cuda.gpu_of(tensor)
-        if gpu == HOST:
-            return tensor
-        if id(tensor) not in seen:
-            require_plain(tensor, "each tensor to offload")
-            layout = Layout.like(tensor)
-            away = seen[id(tensor)] = _Away(gpu, layout)
-            if layout.nbytes:
-                ready = tensor.stride() == layout.strides and not is_lazy(tensor)
-                sources[gpu][away] = tensor if ready else layout.empty(gpu).copy_(tensor.detach())
-        return seen[id(tensor)]
-
-    outline = map_tensors(prepare, tensors)
-    for gpu, group in sources.items():
+    require_open(tensors, "offload")
+    survey = _Survey()
+    outline = map_leaves((Tensor, nn.Module), survey.visit, tensors)
+    by_gpu = collections.defaultdict(list)
+    for source, memory in survey.sources.values():
+        if memory.nbytes:
+            by_gpu[memory.gpu].append((source, memory))
+    for gpu, group in by_gpu.items():
         wide = (torch.float32, torch.complex64)
-        pieces = [(t.data_ptr(), t.nbytes, t.dtype in wide) for t in group.values()]
+        pieces = [(t.data_ptr(), t.nbytes, t.dtype in wide) for t, _ in group]
         results = _native.pack((gpu, _cuda.stream(gpu), group, None), pieces)
-        for away, packed in zip(group, results, strict=True):
-            away.packed = packed
-    return Offloaded(outline, list(seen.values()))
+        for (_, memory), packed in zip(group, results, strict=True):
+            memory.packed = packed
+
+    result = Offloaded[T](outline, [away for _, away in survey.loose.values()])
+    try:
+        result._take(survey.modules, list(survey.members.values()))
+    except BaseException:
+        result.restore()
+        raise
+    return result

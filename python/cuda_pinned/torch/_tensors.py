@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from cuda_pinned._arrays import Array, repeats_elements
+from cuda_pinned._arrays import Array, dense_order, repeats_elements
 from cuda_pinned._errors import ArgumentError
 from cuda_pinned.torch import _cuda
 
@@ -122,7 +122,7 @@ def mark_written(tensor: torch.Tensor) -> None:
 
 
 class Layout(NamedTuple):
-    """How the elements of a tensor without gaps lie in its bytes."""
+    """How the elements of a tensor lie in its bytes. `nbytes` and `empty` are for dense ones."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -145,16 +145,44 @@ class Layout(NamedTuple):
     def empty(self, gpu: int) -> torch.Tensor:
         return _cuda.empty(self.shape, self.dtype, gpu).as_strided_(self.shape, self.strides)
 
+    def over(self, memory: torch.Tensor) -> torch.Tensor:
+        """A tensor that starts with the storage of `memory`, and is no view of it to autograd."""
+        tensor = memory.new_empty(0, dtype=self.dtype)
+        return tensor.set_(memory.untyped_storage(), 0, self.shape, self.strides)
+
+
+def compact(tensor: torch.Tensor) -> tuple[torch.Tensor, Layout]:
+    """A dense tensor with the values of `tensor`, and how those lie in its bytes.
+
+    It is a copy only if there are gaps. Elements that share their memory, as in an expanded tensor,
+    go on sharing it.
+    """
+    tensor = tensor.detach()
+    if not tensor.nbytes:
+        return tensor, Layout.like(tensor)
+    if _span(tensor) <= tensor.nbytes and not is_lazy(tensor) and 0 not in tensor.stride():
+        return tensor.as_strided([_span(tensor) // tensor.itemsize], [1]), Layout.of(tensor)
+    lengths = [
+        length if step else 1 for length, step in zip(tensor.shape, tensor.stride(), strict=True)
+    ]
+    once = tensor.as_strided(lengths, tensor.stride())
+    if is_lazy(once) or dense_order(lengths, once.stride()) is None:
+        once = Layout.like(once).empty(_cuda.gpu_of(tensor)).copy_(once)
+    return once, Layout.of(once.expand(tensor.shape))
+
 
 class TensorArray(Array):
     """A tensor as one side of `cuda_pinned.copy`."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         require_plain(tensor, "each array")
-        self.owner, self.address, self.nbytes = tensor, tensor.data_ptr(), tensor.nbytes
+        self.owner, self.address, self.nbytes = tensor.detach(), tensor.data_ptr(), tensor.nbytes
         self.shape, self.dtype = tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
         self.gpu, self.is_packed = _cuda.gpu_of(tensor), is_packed(tensor)
         self.is_writable = self.is_packed or not repeats_elements(self.shape, tensor.stride())
+
+    def order(self) -> tuple[int, ...] | None:
+        return None if is_lazy(self.owner) else dense_order(self.shape, self.owner.stride())
 
     def stream(self) -> int:
         return super().stream() if self.gpu < 0 else _cuda.stream(self.gpu)
@@ -165,7 +193,7 @@ class TensorArray(Array):
         return TensorArray(_cuda.empty(self.shape, self.owner.dtype, self.gpu))
 
     def assign(self, packed: Array) -> None:
-        self.owner.detach().copy_(packed.owner)
+        self.owner.copy_(packed.owner)
 
     def mark_written(self) -> None:
         mark_written(self.owner)

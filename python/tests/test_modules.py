@@ -1,0 +1,123 @@
+"""Modules that move, leave and come back in place."""
+
+import copy
+import gc
+import weakref
+
+import cuda_pinned
+import cuda_pinned.torch as cpt
+import pytest
+import torch
+from cuda_pinned import OffloadedError, _native
+from gpus import all_same, on, same
+from torch import nn
+
+
+def trained():
+    """A model with ties, buffers and gradients."""
+    model = nn.Sequential(nn.Embedding(64, 8), nn.BatchNorm1d(8), nn.Linear(8, 64, bias=False))
+    model[2].weight = model[0].weight
+    model(torch.arange(9)).square().sum().backward()
+    return model
+
+
+def everything(model):
+    gradients = {f"{name}.grad": p.grad for name, p in model.named_parameters()}
+    return model.state_dict() | gradients
+
+
+def test_a_module_moves_in_place_as_one_job(gpu):
+    model, reports = trained(), []
+    optimizer, expected = torch.optim.SGD(model.parameters(), 1), copy.deepcopy(everything(model))
+    parameters = list(model.parameters())
+    for move in (cpt.to_cuda, cpt.to_cpu):
+        assert move({"model": model}, progress=lambda *r: reports.append(r))["model"] is model
+        assert all_same(everything(model), expected)
+        assert {gpu.holds(t) for t in everything(model).values()} == {move is cpt.to_cuda}
+        assert reports[-1][1] == sum(t.nbytes for k, t in expected.items() if k != "2.weight")
+    assert all(a is b and a.is_leaf for a, b in zip(model.parameters(), parameters, strict=True))
+    optimizer.step()
+    assert same(model[2].weight, expected["0.weight"] - expected["0.weight.grad"])
+
+
+def test_an_offloaded_module_frees_its_memory_raises_and_comes_back(gpu):
+    model = cpt.to_cuda(trained())
+    optimizer, expected = torch.optim.SGD(model.parameters(), 1), cpt.to_cpu(everything(model))
+    tokens, weight = gpu.put(torch.arange(9)), model[0].weight
+    memories = [weakref.ref(t.untyped_storage()) for t in everything(model).values()]
+    away = cpt.offload(model)
+    assert not any(memory() for memory in memories)
+    for use in (
+        lambda: model(tokens),
+        model.state_dict,
+        optimizer.step,
+        lambda: cpt.offload(model),
+    ):
+        with pytest.raises(OffloadedError, match="restore"):
+            use()
+    assert weight.dtype is torch.float32 and "offloaded" in repr(weight)
+
+    with torch.inference_mode():
+        assert away.restore() is model
+    assert model[2].weight is weight and type(weight) is nn.Parameter and vars(weight) == {}
+    assert all_same(everything(model), expected) and all(map(gpu.holds, everything(model).values()))
+    model(tokens).sum().backward()
+    optimizer.step()
+    stepped = weight.clone()
+    assert away.pinned_bytes == 0 and same(away.restore()[0].weight, stepped)
+
+
+def test_an_offload_between_forward_and_backward_keeps_the_gradients(gpu):
+    model, twin = (on(gpu, nn.Linear(4, 4)) for _ in range(2))
+    twin.load_state_dict(model.state_dict())
+    losses = [one(one(gpu.put(torch.ones(2, 4)))).sum() for one in (model, twin)]
+    cpt.offload(model).restore()
+    sum(losses).backward()
+    assert same(model.weight.grad, twin.weight.grad)
+
+
+def test_a_module_is_not_lost_with_the_result_of_offload(gpu):
+    model = cpt.to_cuda(trained())
+    expected = cpt.to_cpu(everything(model))
+    cpt.offload(model)
+    gc.collect()
+    assert all_same(everything(cpt.to_cuda(model)), expected)
+
+
+def test_a_failure_leaves_a_module_as_it_was(gpu, monkeypatch):
+    def fail(*_):
+        raise cuda_pinned.OutOfMemoryError("on purpose")
+
+    model = cpt.to_cuda(trained())
+    before = {name: tensor.data_ptr() for name, tensor in everything(model).items()}
+    for name, call in {"pack": cpt.offload, "download": cpt.to_cpu}.items():
+        monkeypatch.setattr(_native, name, fail)
+        with pytest.raises(MemoryError):
+            call(model)
+        assert {name: tensor.data_ptr() for name, tensor in everything(model).items()} == before
+
+
+def test_a_recurrent_module_still_runs_without_a_warning(torch_cuda, recwarn):
+    model, steps = cpt.to_cuda(nn.LSTM(8, 8, 2)), torch.ones(3, 1, 8, device="cuda")
+    expected = model(steps)[0]
+    assert same(cpt.offload(model).restore()(steps)[0], expected)
+    assert not recwarn
+
+
+def test_a_transformers_model_and_its_cache_leave_and_come_back(gpu, transformers):
+    sizes = {"vocab_size": 99, "hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+    model, tokens = cpt.to_cuda(model), gpu.put(torch.arange(9)[None])
+    with torch.no_grad():
+        output = model(tokens)
+    away = cpt.offload(model)
+    with pytest.raises(OffloadedError):
+        model(tokens)
+    assert same(away.restore()(tokens).logits, output.logits)
+    assert type(cpt.to_cpu(output)) is type(output) and not gpu.holds(cpt.to_cpu(output).logits)
+
+    cache = output.past_key_values
+    with pytest.raises(TypeError, match=r"layer\.keys"):
+        cpt.offload(cache)
+    pairs = cpt.to_cuda([(layer.keys, layer.values) for layer in cache.layers])
+    assert cpt.offload(pairs).nbytes == 4 * 9 * 32 * 4
