@@ -80,6 +80,15 @@ def one_tensor(r: dict[str, Any], way: str) -> str:
     return f"{listed}; target 0.8x, and 1x from 1024K: {'ok' if met else 'MISSED'}"
 
 
+def module(r: dict[str, Any], way: str) -> str:
+    ours, loose = r[f"module {way}"], r[f"tensors {way}"]
+    return f"{ours:.1f} GB/s, its tensors {loose:.1f}; {verdict(ours / loose, 0.9)}"
+
+
+def large_batches(r: dict[str, Any]) -> str:
+    return f"{r['large']:.1f} GB/s; of 39 MB ones {verdict(r['large'] / r['samples'][OURS], 0.7)}"
+
+
 def save(r: dict[str, Any]) -> str:
     ours, theirs = r["ours"], r["safetensors"]
     return f"{ours:.1f} GB/s, safetensors {r['version']} {theirs:.1f}; {verdict(ours / theirs, 6)}"
@@ -115,18 +124,23 @@ ROWS: dict[str, dict[str, Callable[[dict[str, Any]], str]]] = {
         "one tensor down": lambda r: one_tensor(r, "down"),
     },
     "up": {"to_cuda": to_cuda},
+    "module": {
+        "a 3 GB module down": lambda r: module(r, "down"),
+        "and up": lambda r: module(r, "up"),
+    },
     "save": {"save_file": save},
     "candle": {"the candle example": lambda r: r["text"]},
     "loader": {
         "DataLoader, 64 samples stacked": lambda r: loader(r["samples"]),
         "DataLoader, whole batches cloned": lambda r: loader(r["batches"]),
+        "DataLoader, batches of 154 MB": large_batches,
     },
     "down": {
         "to_cpu, first": lambda r: to_cpu(r, "first"),
         "to_cpu, later": lambda r: to_cpu(r, "later"),
     },
 }
-ORDER = ["sizes", "up", "save", "load", "down", "loader"]
+ORDER = ["sizes", "up", "save", "load", "down", "module", "loader"]
 
 
 def main() -> int:

@@ -131,6 +131,26 @@ def down(_: Path) -> dict[str, Any]:
     }
 
 
+def module(_: Path) -> dict[str, Any]:
+    """Down and up again, as a module of 3 GB and as a dict of its tensors."""
+    weights = dict(list(model("llama").items())[:63])
+    holder = torch.nn.ParameterList(torch.nn.Parameter(one.clone()) for one in weights.values())
+    found: dict[str, list[float]] = {}
+    for _turn in range(5):
+        tensors = {name: tensor.clone() for name, tensor in weights.items()}
+        for way, move in {"down": cpt.to_cpu, "up": cpt.to_cuda}.items():
+            seconds, _module = timed(functools.partial(move, holder))
+            found.setdefault(f"module {way}", []).append(gigabytes(weights) / seconds)
+            # A module lets go of its old tensors within the call, so this does too.
+            box = [tensors]
+            del tensors
+            seconds, tensors = timed(lambda move=move, box=box: move(box.pop()))  # type: ignore[misc]
+            found.setdefault(f"tensors {way}", []).append(gigabytes(weights) / seconds)
+        check(tensors, weights)
+        check(dict(zip(weights, (one.detach() for one in holder), strict=True)), weights)
+    return {way: statistics.median(speeds) for way, speeds in found.items()}
+
+
 def save(folder: Path) -> dict[str, Any]:
     reference = importlib.import_module("safetensors.torch")
     weights, path = model("llama"), str(folder / "saved")
@@ -144,26 +164,27 @@ def save(folder: Path) -> dict[str, Any]:
 
 
 class Images:
-    """Batches of 39 MB, by the sample or whole. Any 61 in a row differ from each other."""
+    """Batches of `count` images of 0.6 MB, by the sample or whole. Any 61 in a row differ."""
 
-    def __init__(self, whole: bool) -> None:
-        self.whole, self.images = whole, torch.randn(64 + 61, 3, 224, 224)
+    def __init__(self, whole: bool, count: int = 64) -> None:
+        self.whole, self.count, self.images = whole, count, torch.randn(count + 61, 3, 224, 224)
 
     def __getitem__(self, index: int) -> Any:
         if self.whole:
             return self.batch(self.images, index).clone()
-        return self.images[index // 64 % 61 + index % 64]
+        return self.images[index // self.count % 61 + index % self.count]
 
-    @staticmethod
-    def batch(images: Any, number: int) -> Any:
-        return images[number % 61 :][:64]
+    def batch(self, images: Any, number: int) -> Any:
+        return images[number % 61 :][: self.count]
 
 
 def loader_speed(data: Images, way: str, **options: Any) -> float:
     """The second epoch of 8 persistent workers, whose batches are kept and then compared."""
     indexes: list[int] = []
     kind = torch.utils.data.DataLoader if way == "torch" else cpt.DataLoader
-    options.update(batch_size=None if data.whole else 64, num_workers=8, persistent_workers=True)
+    options.update(
+        batch_size=None if data.whole else data.count, num_workers=8, persistent_workers=True
+    )
     batches, images = kind(data, sampler=indexes, **options), data.images.cuda()
 
     def epoch() -> list[Any]:
@@ -173,18 +194,18 @@ def loader_speed(data: Images, way: str, **options: Any) -> float:
         return [batch.cuda(non_blocking=True) for batch in batches]
 
     for numbers in (range(1, 33), range(BATCHES)):
-        step = 1 if data.whole else 64
+        step = 1 if data.whole else data.count
         indexes[:] = range(numbers.start * step, numbers.stop * step)
         # So that no way calls cudaMalloc while it is timed, or finds the right bytes in place.
         with cpt._cuda.side_stream(0) if way == OURS else contextlib.nullcontext():
-            spare = [torch.zeros_like(images[:64]) for _ in numbers]
+            spare = [torch.zeros_like(images[: data.count]) for _ in numbers]
         del spare
         seconds, got = timed(epoch)
         for number in numbers:
             batch = got.pop(0)
             if not (batch if way == "no upload" else batch.equal(data.batch(images, number))):
                 raise ValueError(f"batch {number} of {way} is wrong")
-    return float(BATCHES * images[:64].nbytes / 1e9 / seconds)
+    return float(BATCHES * images[: data.count].nbytes / 1e9 / seconds)
 
 
 def loader(_: Path) -> dict[str, Any]:
@@ -197,7 +218,8 @@ def loader(_: Path) -> dict[str, Any]:
             "pin_memory, prefetch 4": theirs(prefetch_factor=4),
         }
 
-    return {"samples": row(Images(whole=False)), "batches": row(Images(whole=True))}
+    found = {"samples": row(Images(whole=False)), "batches": row(Images(whole=True))}
+    return found | {"large": loader_speed(Images(whole=False, count=256), OURS)}
 
 
 def write(folder: Path) -> dict[str, Any]:
@@ -295,7 +317,7 @@ def prepare(folder: Path, part: str, name: str = "", way: str = "") -> Callable[
     torch.zeros(1, device="cuda")
     if part != "load":
         parts = {"sizes": sizes, "up": up, "down": down, "save": save, "write": write}
-        return lambda: {**parts, "loader": loader, "candle": candle}[part](folder)
+        return lambda: {**parts, "loader": loader, "candle": candle, "module": module}[part](folder)
     load_file = LOADERS[way]()
 
     def load() -> dict[str, Any]:

@@ -1,9 +1,13 @@
 """`DataLoader`, with PyTorch's own as the reference."""
 
 import collections
+import copy
+import gc
 import itertools
 import os
+import pickle
 import time
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,6 +18,7 @@ import torch
 from cuda_pinned.torch import _blocks
 from cuda_pinned.torch._nested import map_tensors
 from gpus import Gpu, same
+from test_move import Clips, Record
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils import data
 
@@ -51,7 +56,7 @@ def ragged(samples: list[Any]) -> Any:
     return rows, odd, pack_sequence(rows, enforce_sorted=False)
 
 
-def both(dataset: Any, block_size: int = 1 << 16, **options: Any) -> tuple[Any, Any]:
+def both(dataset: Any, block_size: int | None = None, **options: Any) -> tuple[Any, Any]:
     options = {"batch_size": 4, "num_workers": 2, **options}
     seeded = [torch.Generator().manual_seed(1) for _ in range(2)]
     ours = cpt.DataLoader(dataset, block_size=block_size, generator=seeded[0], **options)
@@ -61,7 +66,7 @@ def both(dataset: Any, block_size: int = 1 << 16, **options: Any) -> tuple[Any, 
 
 def check(gpu: Gpu, ours: Iterable[Any], theirs: Iterable[Any]) -> None:
     got, expected = list(ours), list(theirs)
-    cpt.to_cpu([gpu.put(torch.zeros(1))])  # The simulator's tensors do not wait for the stream.
+    gpu.catch_up()
     left: list[torch.Tensor] = []
     right: list[torch.Tensor] = []
     assert repr(map_tensors(left.append, got)) == repr(map_tensors(right.append, expected))
@@ -93,7 +98,32 @@ def test_the_batches_are_pytorchs(gpu: Gpu, options: dict[str, Any]) -> None:
 
 @pytest.mark.parametrize("block_size", [1, 10_000])
 def test_what_does_not_fit_still_arrives(gpu: Gpu, block_size: int) -> None:
-    check(gpu, *both(Samples(), block_size))
+    with pytest.warns(RuntimeWarning, match="block_size"):
+        check(gpu, *both(Samples(), block_size))
+
+
+def shared_bytes(loader):
+    blocks = (block for spare in loader._spare.values() for block in spare.slots.blocks)
+    return [len(memoryview(block)) for block in blocks if block]
+
+
+@pytest.mark.usefixtures("no_detour")
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_blocks_grow_with_the_batches_and_serve_the_next_epoch(gpu, context):
+    rows = [torch.full([length], length) for length in (9, 900, 5, 90_000, 1000, 100_000, 7) * 3]
+    ours, theirs = both(rows, batch_size=None, num_workers=1, multiprocessing_context=context)
+    for _ in range(2):
+        check(gpu, ours, theirs)
+        assert 800_000 <= max(shared_bytes(ours)) < 1_600_000
+
+
+def test_small_batches_and_finished_iterators_pin_little(gpu):
+    loader, finished = both(Samples(), num_workers=4)[0], []
+    for _ in range(3):
+        finished.append(iter(loader))
+        assert len(list(finished[-1])) == 13
+        assert finished[-1]._blocks is None and next(finished[-1], None) is None
+    assert 0 < sum(shared_bytes(loader)) <= 16 * 20_000
 
 
 def test_a_custom_collate_function(gpu: Gpu) -> None:
@@ -104,9 +134,51 @@ def test_an_iterable_dataset(gpu: Gpu) -> None:
     check(gpu, *both(Uneven()))
 
 
-def test_other_containers_keep_their_tensors_on_the_cpu(gpu: Gpu) -> None:
-    ours, theirs = both([collections.deque([torch.full((9,), n)]) for n in range(80)])
-    assert all(same(a[0], b[0]) for a, b in zip(list(ours), theirs, strict=True))
+class Own:
+    def __init__(self, samples):
+        self.image, self.calls = samples[0]["image"], []
+
+    def pin_memory(self):
+        self.calls.append("pin_memory")
+        return self
+
+    def to(self, device):
+        self.calls.append(str(device))
+        return self
+
+
+def assorted(samples):
+    image = samples[0]["image"]
+    return Clips([Record(image, []), collections.deque([image + 1]), Own(samples)], 16_000)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_other_containers_arrive_and_objects_are_asked_to_move(gpu, workers):
+    loader = both(Samples(), collate_fn=assorted, num_workers=workers, pin_memory=True)[0]
+    batch = next(iter(loader))
+    record, (image,), own = batch
+    assert batch.rate == 16_000 and gpu.holds(record.x) and gpu.holds(image)
+    assert own.calls == ["pin_memory", "cuda:0"]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_used_loader_can_be_copied_and_pickled(gpu, persistent):
+    ours = cpt.DataLoader(Samples(), 4, num_workers=1, persistent_workers=persistent)
+    theirs = data.DataLoader(Samples(), 4)
+    check(gpu, ours, theirs)
+    for twin in (copy.copy(ours), copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        check(gpu, twin, theirs)
+
+
+def test_no_worker_frees_its_parent_s_batch(gpu, tmp_path):
+    training = both(Samples())[0]
+    peeked = next(iter(both(Samples())[0]))["image"]
+    weakref.finalize(peeked.untyped_storage(), lambda: (tmp_path / str(os.getpid())).touch())
+    del peeked
+    gc.collect()
+    time.sleep(0.5)
+    list(training)
+    assert os.listdir(tmp_path) == [str(os.getpid())]
 
 
 @pytest.mark.usefixtures("no_detour")
@@ -116,7 +188,7 @@ def test_leaving_epochs_early_loses_no_block(gpu: Gpu, persistent: bool) -> None
     memories = []
     for count in (1, 2, 1, 3, 1, None):
         check(gpu, itertools.islice(ours, count), itertools.islice(theirs, count))
-        memories.append(ours._blocks.memory)
+        memories.append(ours._iterator._blocks if persistent else next(iter(ours._spare.values())))
     assert all(memory is memories[0] for memory in memories)
 
 
@@ -134,6 +206,15 @@ def test_a_block_is_not_rewritten_under_its_upload(gpu: Gpu) -> None:
         time.sleep(0.3)  # The worker goes on, and would take these two blocks if they were free.
         got.extend(batches)
     check(gpu, got, theirs)
+
+
+def test_the_current_stream_waits_for_a_batch(gpu):
+    ours, theirs = both(Samples(), num_workers=1, persistent_workers=True)
+    check(gpu, ours, theirs)
+    batches = iter(ours)
+    next(batches)
+    with gpu.held_uploads(0.5):
+        check(gpu, [next(batches)], list(theirs)[1:2])
 
 
 def test_a_workers_exception_raises_and_the_epoch_can_go_on(gpu: Gpu) -> None:

@@ -1,11 +1,13 @@
 """A worker's side of a data loader: it collates each batch into a block of shared memory.
 
-Each worker has blocks of its own, and each block a flag. The worker sets the flag as it takes the
-block, and the parent clears it when the upload has ended. A worker never waits for a block: what
+Each worker has slots of its own, and each slot a flag. The worker sets the flag as it takes the
+slot, and the parent clears it when the upload has ended. A worker makes a slot's block when a batch
+needs one, or a larger one, and sends it along with that batch. It never waits for a slot: what
 finds no room travels in PyTorch's own way.
 """
 
 import dataclasses
+import mmap
 from collections.abc import Callable
 from multiprocessing import reduction
 from typing import Any, NamedTuple
@@ -16,30 +18,19 @@ from torch.utils.data import default_collate, get_worker_info
 from torch.utils.data._utils import collate
 
 from cuda_pinned import _native
+from cuda_pinned._errors import Error
+from cuda_pinned.torch._leases import Claim, Slots
 from cuda_pinned.torch._nested import map_tensors
 from cuda_pinned.torch._tensors import Layout, is_plain
 
-ALIGNMENT = 256
+_ALIGNMENT = 256
 
-
-class Geometry(NamedTuple):
-    """The blocks lie one after another, followed by a byte for each one's flag."""
-
-    workers: int
-    blocks_each: int
-    block_size: int
-
-    @property
-    def size(self) -> int:
-        return self.workers * self.blocks_each * (self.block_size + 1)
-
-    def flags(self, memory: _native.SharedMemory) -> memoryview:
-        return memoryview(memory)[-self.workers * self.blocks_each :]
+LARGEST_BLOCK = 1 << 30
 
 
 @dataclasses.dataclass(eq=False)
 class Placed:
-    """Stands for a tensor at `offset` in the shared memory."""
+    """Stands for a tensor at `offset` in the batch's block."""
 
     offset: int
     layout: Layout
@@ -48,23 +39,11 @@ class Placed:
 class Filled(NamedTuple):
     """What a worker sends. Unless it `is_whole`, some tensors are still in the outline."""
 
-    lease: object
+    lease: Any
     outline: Any
     placed: list[Placed]
     is_whole: bool
-
-
-@dataclasses.dataclass
-class _Claim:
-    """It arrives in the parent as a `Lease`."""
-
-    token: int
-    block: int
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from cuda_pinned.torch._blocks import Lease
-
-        return Lease, (self.token, self.block)
+    lacked_room: bool = False
 
 
 def _is_bytes(tensor: Tensor) -> bool:
@@ -72,20 +51,21 @@ def _is_bytes(tensor: Tensor) -> bool:
 
 
 class _Room:
-    """One batch's part of the shared memory."""
+    """One batch's use of a block."""
 
-    def __init__(self, memory: _native.SharedMemory, start: int, size: int) -> None:
-        self._memory, self._next, self._end = memory, start, start + size
+    def __init__(self, block: _native.SharedMemory | None) -> None:
+        self._block, self._next = block, 0
+        self.size = len(memoryview(block)) if block else 0
         # By `id`, with the tensor, so that no other can get that id.
         self.known: dict[int, tuple[Tensor, Placed]] = {}
-        self.is_whole = True
+        self.is_whole, self.lacked_room = True, False
 
     def _take(self, layout: Layout) -> tuple[Tensor, Placed] | None:
         offset, size = self._next, layout.nbytes
-        if not 0 < size <= self._end - offset:
+        if self._block is None or not 0 < size <= self.size - offset:
             return None
-        self._next += size + -size % ALIGNMENT
-        raw = torch.frombuffer(self._memory, dtype=torch.uint8, count=size, offset=offset)
+        self._next += size + -size % _ALIGNMENT
+        raw = torch.frombuffer(self._block, dtype=torch.uint8, count=size, offset=offset)
         tensor = raw.view(layout.dtype).as_strided(layout.shape, layout.strides)
         return tensor, Placed(offset, layout)
 
@@ -98,10 +78,12 @@ class _Room:
             for t in samples
         ):
             like = torch.empty((len(samples), *first.shape), dtype=first.dtype, device="meta")
-            if taken := self._take(Layout.of(like)):
-                self.known[id(taken[0])] = taken
-                torch.stack(samples, out=taken[0])
-                return taken[0]
+            if not (taken := self._take(Layout.of(like))):
+                # PyTorch's own would use its shared memory, which may be small.
+                return torch.stack(samples)
+            self.known[id(taken[0])] = taken
+            torch.stack(samples, out=taken[0])
+            return taken[0]
         return collate.collate_tensor_fn(samples, collate_fn_map=collate_fn_map)
 
     def place(self, tensor: Tensor) -> Tensor | Placed:
@@ -109,6 +91,7 @@ class _Room:
             taken = self._take(Layout.like(tensor)) if _is_bytes(tensor) else None
             if taken is None:
                 self.is_whole = False
+                self.lacked_room |= _is_bytes(tensor) and tensor.nbytes > 0
                 return tensor
             taken[0].copy_(tensor)
             self.known[id(tensor)] = tensor, taken[1]
@@ -119,31 +102,46 @@ class _Room:
 class Filler:
     """The `collate_fn` that the workers run, around the user's."""
 
-    memory: _native.SharedMemory
-    geometry: Geometry
-    token: int
+    slots: Slots
+    slots_each: int
+    block_size: int | None
     collate_fn: Callable[[Any], Any]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "memory": reduction.DupFd(self.memory.fileno())}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, memory=_native.SharedMemory.open(state["memory"].detach()))
 
     def __call__(self, samples: Any) -> Filled:
         worker = get_worker_info()
         assert worker is not None
-        (_, each, size), busy = self.geometry, self.geometry.flags(self.memory)
-        mine = range(worker.id * each, (worker.id + 1) * each)
-        block = next((block for block in mine if not busy[block]), None)
-        if block is None:
+        blocks, busy = self.slots.blocks, memoryview(self.slots.flags)
+        mine = range(worker.id * self.slots_each, (worker.id + 1) * self.slots_each)
+        slot = next((slot for slot in mine if not busy[slot]), None)
+        if slot is None:
             return Filled(None, self.collate_fn(samples), [], False)
-        room = _Room(self.memory, block * size, size)
-        outline = map_tensors(room.place, self._collate(samples, room))
-        # Not before, so that an exception above leaves the block free.
-        busy[block] = 1
+
+        block = blocks[slot]
+        room = _Room(block)
+        batch = self._collate(samples, room)
+        if (size := self._size_for(batch, room.size)) > room.size:
+            try:
+                block = _native.SharedMemory(size)
+                room = _Room(block)
+            except (Error, OSError):
+                pass  # The parent warns of what did not fit.
+        outline = map_tensors(room.place, batch)
+        # Not before, so that an exception above leaves the slot as it was.
+        sent = reduction.DupFd(block.fileno()) if block and block is not blocks[slot] else None
+        blocks[slot], busy[slot] = block, 1
         placed = [placed for _, placed in room.known.values()]
-        return Filled(_Claim(self.token, block), outline, placed, room.is_whole)
+        claim = Claim(self.slots.token, slot, sent)
+        return Filled(claim, outline, placed, room.is_whole, room.lacked_room)
+
+    def _size_for(self, batch: Any, present: int) -> int:
+        tensors: dict[int, Tensor] = {}
+        map_tensors(lambda tensor: tensors.setdefault(id(tensor), tensor), batch)
+        needed = sum(t.nbytes + -t.nbytes % _ALIGNMENT for t in tensors.values() if _is_bytes(t))
+        if needed <= present:
+            return present
+        # Replacing a block stalls the GPU's other calls, so batches that vary get room to spare.
+        wish = needed + present // 2
+        return self.block_size or min(wish + -wish % mmap.PAGESIZE, LARGEST_BLOCK)
 
     def _collate(self, samples: Any, room: _Room) -> Any:
         rules = collate.default_collate_fn_map
