@@ -275,9 +275,15 @@ def test_safetensors_reads_what_is_saved(gpu: Gpu, tmp_path: Path, on_gpu: range
     assert os.listdir(tmp_path) == ["saved"]
 
 
-def test_nothing_and_four_bit_values_are_saved(tmp_path: Path) -> None:
+def test_nothing_is_saved(tmp_path: Path) -> None:
     cpt.save_file({}, tmp_path / "saved", {})
     assert reference.load_file(tmp_path / "saved") == cpt.load_file(tmp_path / "saved") == {}
+
+
+@pytest.mark.skipif(
+    not hasattr(torch, "float4_e2m1fn_x2"), reason="this PyTorch has no 4-bit dtype"
+)
+def test_four_bit_values_are_saved(tmp_path):
     bits = noise(3, 4, dtype=torch.uint8)
     cpt.save_file({"a": bits.view(torch.float4_e2m1fn_x2)}, tmp_path / "saved")
     for load in (reference.load_file, cpt.load_file):

@@ -30,6 +30,8 @@ def counting(element: str = "float32") -> NDArray[Any]:
 def test_an_export_is_the_same_memory_until_its_last_view_goes(
     owner: str, device_type: int, legacy: bool
 ) -> None:
+    if not legacy:
+        exchange.need_version_1(counting())
     exported = Exported(counting(), owner=owner, device_type=device_type, legacy=legacy)
     array = np.from_dlpack(exported)
     assert array.ctypes.data == exported.address
