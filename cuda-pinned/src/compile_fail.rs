@@ -50,7 +50,7 @@ twins! {
         "let mut pinned = register(gpu, Arc::<[u8]>::from([1]))?; pinned[0] = 2;",
         "let mut pinned = register(gpu, Box::<[u8]>::from([1]))?; pinned[0] = 2;";
     parking_a_buffer_that_is_in_use: "E0277",
-        "fn f(b: &mut impl HostSource<u8>) { b.park(&mut Default::default()) }",
+        "fn f(b: &mut impl HostSource<u8>) { b.park(Default::default()) }",
         "fn f(b: &mut impl HostSource<u8>) {}";
     growing_a_registered_vector: "E0599",
         "register(gpu, vec![1])?.push(2);",

@@ -94,6 +94,7 @@ fn main() -> std::process::ExitCode {
         transfer::owned::cases,
         transfer::per_thread::cases,
         transfer::raw_events::cases,
+        transfer::releasing::cases,
         transfer::scopes::cases,
         transfer::stream_ordered::cases,
     ])

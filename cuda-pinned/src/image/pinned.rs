@@ -8,13 +8,11 @@ use super::storage::{bytes_of, bytes_of_mut};
 use super::{Layout, Limits, Planes, Storage, StorageMut};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Failed, Result};
-use crate::memory::{AllocOptions, PinnedBuf};
+use crate::memory::{AllocOptions, PinnedBuf, forward_owner};
 use crate::trace::impl_debug;
 
-use crate::transfer::sealed::{Cargo, Host, HostMut, Token};
-use crate::transfer::{
-    HostDestination, HostSource, Lend, Loan, Parking, Submission, impl_host, impl_lend,
-};
+use crate::transfer::sealed::{Host, HostMut, Token};
+use crate::transfer::{HostDestination, HostSource, Lend, Loan, Submission, impl_host, impl_lend};
 
 /// Pinned memory `B` that holds pixels where `L` says: a [`Layout`], or a tuple with one for each
 /// plane.
@@ -223,15 +221,7 @@ impl<P: Pod, B: StorageMut> Image<Layout<P>, B> {
 impl_debug!([L: std::fmt::Debug, B: std::fmt::Debug] Image<L, B>, |this|
     Image { layout: this.layout, storage: this.storage });
 
-impl<L, B: Storage> Cargo for Image<L, B> {
-    fn cargo_bytes(&self, token: Token) -> usize {
-        self.storage.cargo_bytes(token)
-    }
-
-    fn park(&mut self, parking: &mut Parking) {
-        self.storage.park(parking)
-    }
-}
+forward_owner!([L, B: Storage] Image<L, B> => storage;);
 
 impl_host!([L: Planes, B: Storage] Host<u8> for Image<L, B>: Self::as_bytes);
 impl_host!([L: Planes, B: StorageMut] HostMut<u8> for Image<L, B>: Self::as_bytes_mut);

@@ -18,10 +18,9 @@ use crate::memory::PinnedBuf;
 use crate::runtime::image::{RawTexture, TextureRequest};
 use crate::trace::impl_debug;
 
-use crate::transfer::sealed::{Cargo, Host, HostMut, Token};
-use crate::transfer::{
-    HostDestination, HostSource, Lend, Parking, Submission, impl_cargo, impl_host,
-};
+use crate::memory::{Owner, forward_owner};
+use crate::transfer::sealed::{Host, HostMut, Token};
+use crate::transfer::{HostDestination, HostSource, Lend, Submission, impl_host};
 
 /// One plane of a lent [`Texture`], as a kernel sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -329,7 +328,7 @@ impl<L: Planes, B: Storage> Deref for Texture<L, B> {
 impl<L: Planes, B: Storage> Drop for Texture<L, B> {
     fn drop(&mut self) {
         if let Err(error) = self.destroy_objects() {
-            let bytes = self.cargo_bytes(Token(()));
+            let bytes = self.leak(Token(()));
             mem::forget(self.image.take());
             self.device.report(bytes, &error.with_bytes(bytes));
         }
@@ -339,30 +338,8 @@ impl<L: Planes, B: Storage> Drop for Texture<L, B> {
 impl_debug!([L: Planes, B: Storage] Texture<L, B>, |this|
     Texture { device: this.device, layout: this.layout(), .. });
 
-impl<L: Planes, B: Storage> Cargo for Texture<L, B> {
-    fn cargo_bytes(&self, token: Token) -> usize {
-        (**self).cargo_bytes(token)
-    }
-
-    fn park(&mut self, parking: &mut Parking) {
-        self.image_mut().park(parking)
-    }
-}
-
-impl<L: Planes, B: Storage> Cargo for Arc<Texture<L, B>> {
-    fn cargo_bytes(&self, token: Token) -> usize {
-        (**self).cargo_bytes(token)
-    }
-
-    fn park(&mut self, parking: &mut Parking) {
-        match Arc::get_mut(self) {
-            Some(texture) => texture.park(parking),
-            None => parking.add_unpooled(),
-        }
-    }
-}
-
-impl_cargo! { [L: Planes, B: Storage] &Texture<L, B>: |_, _| 0; }
+forward_owner!([L: Planes, B: Storage] Texture<L, B> => image;);
+impl<L: Planes, B: Storage> Owner for &Texture<L, B> {}
 
 impl_host!([L: Planes, B: Storage] Host<u8> for Texture<L, B>: Image::as_bytes);
 impl_host!([L: Planes, B: StorageMut] HostMut<u8> for Texture<L, B>: Self::as_bytes_mut);

@@ -4,7 +4,7 @@ use std::alloc::Layout;
 use std::{io, mem};
 
 use super::pin::Pin;
-use super::{AllocFlags, AllocOptions, RegisterFlags, Release};
+use super::{AllocFlags, AllocOptions, Owner, RegisterFlags, Release, Token};
 use crate::device::Device;
 use crate::error::{CudaError, Error, ErrorKind, Result};
 use crate::os::{self, Claim, Pages};
@@ -168,21 +168,23 @@ impl Allocation {
         }
         Ok(())
     }
-
-    fn leak(&mut self, error: &Error) {
-        if let Some((pin, pages)) = self.live.take() {
-            // Unmapped while registered, the addresses would deliver stale bytes when reused.
-            mem::forget(pages);
-            pin.device().report(self.bytes, error);
-        }
-    }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if let Err(error) = self.try_release() {
-            self.leak(&error);
+        if let Err(error) = self.try_release()
+            && let Some((pin, pages)) = self.live.take()
+        {
+            // Unmapped while registered, the addresses would deliver stale bytes when reused.
+            mem::forget(pages);
+            pin.device().report(self.bytes, &error);
         }
+    }
+}
+
+impl Owner for Allocation {
+    fn leak(&self, _: Token) -> usize {
+        self.bytes
     }
 }
 

@@ -1,7 +1,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::{Backing, DeviceMemory, DeviceView, layout_of};
+use super::{Backing, DeviceMemory, DeviceView, GivenUp, Owner, layout_of};
 use crate::device::Device;
 use crate::error::{Failed, Result};
 use crate::os::background;
@@ -37,7 +37,7 @@ impl Backing for Plain {
 /// assert_eq!(dev.slice(10..20)?.as_bytes().len(), 40);
 /// # Ok::<(), cuda_pinned::Error>(())
 /// ```
-pub struct DeviceBuf<T>(pub(crate) DeviceView<T>);
+pub struct DeviceBuf<T>(DeviceView<T>);
 
 impl<T> DeviceBuf<T> {
     /// `backing` holds `bytes` at `base`, as [`padded_for_device`] counts them.
@@ -107,3 +107,13 @@ impl<T> From<DeviceBuf<T>> for DeviceView<T> {
 }
 
 impl_debug!([T] DeviceBuf<T>, |this| DeviceBuf(this.0));
+
+/// The work that uses device memory has a hold of its own. So a view is dropped at once, and on its
+/// user's thread, which stream-ordered memory needs.
+impl<T> Owner for DeviceView<T> {
+    fn give_up(self, _: &mut GivenUp<'_>) {}
+}
+
+impl<T> Owner for DeviceBuf<T> {
+    fn give_up(self, _: &mut GivenUp<'_>) {}
+}

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use super::{Owner, Token};
 use crate::device::{Cuda, Device};
 use crate::error::Result;
 use crate::runtime::RawStream;
@@ -24,9 +25,9 @@ pub(crate) trait Backing: Send + Sync {
         false
     }
 
-    /// Hears that the user has let go of `memory`, which is this. If `is_released_now`, nothing
-    /// else has it, and this thread goes on to release it.
-    fn last_view_gone(&self, _memory: &Arc<DeviceMemory>, _is_released_now: bool) {}
+    /// Hears that the user has let go of `memory`, which is this. If that is its last hold, this
+    /// thread goes on to release it.
+    fn last_view_gone(&self, _memory: &Arc<DeviceMemory>) {}
 
     /// Called once nothing uses the memory, and not again after a success.
     fn release(&mut self, device: &Device) -> Result<()>;
@@ -48,6 +49,12 @@ impl DeviceMemory {
             self.backing = None;
         }
         Ok(())
+    }
+}
+
+impl Owner for DeviceMemory {
+    fn leak(&self, _: Token) -> usize {
+        self.bytes
     }
 }
 
@@ -77,25 +84,13 @@ impl ViewHold {
             views: counts.then(Arc::default),
         }
     }
-
-    /// Stops counting as a view now, since the drop itself is left to the background.
-    pub fn give_up(&mut self) {
-        self.leave(false);
-    }
-
-    fn leave(&mut self, is_dropped: bool) {
-        let memory = &self.memory;
-        if let (Some(()), Some(backing)) =
-            (self.views.take().and_then(Arc::into_inner), &memory.backing)
-        {
-            let is_released_now = is_dropped && Arc::strong_count(memory) == 1;
-            (memory.device).unless_forked(|| backing.last_view_gone(memory, is_released_now));
-        }
-    }
 }
 
 impl Drop for ViewHold {
     fn drop(&mut self) {
-        self.leave(true);
+        let (memory, last) = (&self.memory, self.views.take().and_then(Arc::into_inner));
+        if let (Some(()), Some(backing)) = (last, &memory.backing) {
+            (memory.device).unless_forked(|| backing.last_view_gone(memory));
+        }
     }
 }

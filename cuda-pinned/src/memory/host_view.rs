@@ -1,6 +1,5 @@
 //! Pinned memory that others may write at any time.
 
-use std::any::Any;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
 use std::ptr;
@@ -9,10 +8,11 @@ use std::sync::{Arc, Mutex};
 use bytemuck::Pod;
 
 use super::device_view::{len_after_cast, require_aligned};
-use super::{Exclusive, PinnedBuf, PoolId, Registered, StableMemory, layout_of, within};
-use crate::device::Device;
+use super::owner::{Foreign, GivenUp, Owner, PoolId, Returnable, Token};
+use super::{Exclusive, PinnedBuf, Registered, StableMemory, layout_of, within};
+use crate::device::{Device, Parts};
 use crate::error::{Error, ErrorKind, Failed, Result};
-use crate::os::racy;
+use crate::os::{backoff::patiently, racy};
 use crate::runtime::Location;
 use crate::sync::unpoisoned;
 use crate::trace::impl_debug;
@@ -20,31 +20,33 @@ use crate::trace::impl_debug;
 /// A pinned range and its owner, kept alive by its views and by the work and graphs that use them.
 pub(crate) struct HostMemory {
     bytes: usize,
-    /// What a leak of the owner would lose.
-    pub bytes_kept: usize,
-    /// `None` once it has been given back. The mutex is never locked: it makes an owner that is
-    /// `Send` shareable.
-    owner: Mutex<Option<Box<dyn Any + Send>>>,
-    /// Set for another library's owner, which is dropped in this device's context.
-    foreign: Option<Device>,
-    pub(super) shared: Option<super::shared_pin::SharedPlace>,
-    /// Tells an owner that is a [`PinnedBuf`] that it is parked, and gives its pool.
-    park_owner: fn(&mut dyn Any) -> Option<PoolId>,
+    /// The mutex makes an owner that is `Send` shareable.
+    owner: Mutex<Box<dyn Returnable>>,
+    pool: Option<PoolId>,
+    pub(super) shared: Option<Parts>,
 }
 
-impl HostMemory {
-    pub(super) fn owner(&mut self) -> &mut Option<Box<dyn Any + Send>> {
-        unpoisoned(self.owner.get_mut())
+impl Owner for HostMemory {
+    fn leak(&self, token: Token) -> usize {
+        patiently(|| self.owner.try_lock()).map_or(0, |owner| owner.leak(token))
+    }
+
+    fn pool(&self, _: Token) -> Option<PoolId> {
+        self.pool
+    }
+
+    fn park(&mut self, token: Token) {
+        unpoisoned(self.owner.get_mut()).park(token);
     }
 }
 
-impl Drop for HostMemory {
-    fn drop(&mut self) {
-        if let (Some(device), Some(owner)) = (self.foreign.take(), self.owner().take())
-            && let Some(owner) = device.leak_if_forked(owner, self.bytes)
-        {
-            device.drop_owner(owner);
-        }
+impl<T: Pod> Owner for HostView<T> {
+    fn leak(&self, token: Token) -> usize {
+        self.memory.leak(token)
+    }
+
+    fn give_up(self, holds: &mut GivenUp<'_>) {
+        holds.share(self.memory);
     }
 }
 
@@ -83,23 +85,16 @@ impl<T: Pod> HostView<T> {
     /// # Safety
     /// `address` is aligned, has exposed provenance, and starts `len` elements that can be read and
     /// written for as long as `owner` lives. No reference points into them meanwhile.
-    pub(crate) unsafe fn from_owner(address: usize, len: usize, owner: impl Any + Send) -> Self {
-        Self::assemble(address, len, Box::new(owner), None)
-    }
-
-    fn assemble(
-        address: usize,
-        len: usize,
-        owner: Box<dyn Any + Send>,
-        foreign: Option<Device>,
+    pub(super) unsafe fn from_owner(
+        (address, len): (usize, usize),
+        owner: impl Returnable + 'static,
+        shared: Option<Parts>,
     ) -> Self {
         let memory = HostMemory {
             bytes: len * size_of::<T>(),
-            bytes_kept: len * size_of::<T>(),
-            owner: Mutex::new(Some(owner)),
-            foreign,
-            shared: None,
-            park_owner: |_| None,
+            pool: owner.pool(Token(())),
+            owner: Mutex::new(Box::new(owner)),
+            shared,
         };
         Self {
             memory: Arc::new(memory),
@@ -136,11 +131,23 @@ impl<T: Pod> HostView<T> {
         len: usize,
         owner: O,
     ) -> Result<Self, Failed<O>> {
-        let (address, foreign) = (ptr.expose_provenance(), Some(device.clone()));
-        match Self::check_foreign(device, address, len) {
-            Ok(()) => Ok(Self::assemble(address, len, Box::new(owner), foreign)),
-            Err(error) => Err(Failed::returning(error, owner)),
+        let address = ptr.expose_provenance();
+        if let Err(error) = Self::check_foreign(device, address, len) {
+            return Err(Failed::returning(error, owner));
         }
+        let (device, bytes, value) = (device.clone(), len * size_of::<T>(), Some(owner));
+        // SAFETY: the caller's promise.
+        Ok(unsafe {
+            Self::from_owner(
+                (address, len),
+                Foreign {
+                    device,
+                    bytes,
+                    value,
+                },
+                None,
+            )
+        })
     }
 
     fn check_foreign(device: &Device, address: usize, len: usize) -> Result<()> {
@@ -181,24 +188,17 @@ impl<T: Pod> HostView<T> {
     /// `enqueue_` copy releases it shortly after it has ended, or at once in [`Device::reclaim`].
     pub fn into_owner<O: 'static>(mut self) -> Result<O, Failed<Self>> {
         let is_whole = self.bytes() == self.memory.bytes;
-        let message = match Arc::get_mut(&mut self.memory).map(HostMemory::owner) {
+        let owner = Arc::get_mut(&mut self.memory).map(|all| unpoisoned(all.owner.get_mut()));
+        let message = match owner {
             _ if !is_whole => "the view is only a part of its owner's memory".into(),
             None => "another view, a transfer or a graph still has the memory".into(),
-            Some(place) => match place.take_if(|owner| (**owner).is::<O>()) {
-                Some(owner) => return Ok(*owner.downcast().expect("the type was checked")),
+            Some(owner) => match owner.slot().downcast_mut().and_then(Option::<O>::take) {
+                Some(owner) => return Ok(owner),
                 None => format!("the view's owner is not a `{}`", std::any::type_name::<O>()),
             },
         };
         let error = Error::new(ErrorKind::InvalidArgument, message);
         Err(Failed::returning(error, self))
-    }
-
-    /// Hears that its transfer was dropped. If this is the last handle to a pool's buffer, it parks
-    /// that and gives the pool.
-    pub(crate) fn park_buffer(&mut self) -> Option<PoolId> {
-        let memory = Arc::get_mut(&mut self.memory)?;
-        let park = memory.park_owner;
-        park(memory.owner().as_deref_mut()?)
     }
 
     /// The number of elements.
@@ -319,17 +319,8 @@ impl<T: Pod> HostView<T> {
 impl<T: Pod + Send> From<PinnedBuf<T>> for HostView<T> {
     fn from(mut buffer: PinnedBuf<T>) -> Self {
         let (address, len) = (buffer.as_mut_ptr().expose_provenance(), buffer.len());
-        let bytes_kept = buffer.bytes_kept();
         // SAFETY: the elements are the buffer's alone and stay put, and it is now out of reach.
-        let mut view = unsafe { Self::from_owner(address, len, buffer) };
-        let memory = Arc::get_mut(&mut view.memory).expect("the view is new");
-        memory.bytes_kept = bytes_kept;
-        memory.park_owner = |owner| {
-            let buffer = owner.downcast_mut::<PinnedBuf<T>>()?;
-            buffer.parked();
-            buffer.pool()
-        };
-        view
+        unsafe { Self::from_owner((address, len), Some(buffer), None) }
     }
 }
 
@@ -340,7 +331,13 @@ where
     fn from(registered: Registered<O>) -> Self {
         let memory = registered.as_raw_slice();
         // SAFETY: the elements are the owner's alone and stay put, and it is now out of reach.
-        unsafe { Self::from_owner(memory.expose_provenance(), memory.len(), registered) }
+        unsafe {
+            Self::from_owner(
+                (memory.expose_provenance(), memory.len()),
+                Some(registered),
+                None,
+            )
+        }
     }
 }
 

@@ -9,12 +9,14 @@ mod device_view;
 mod flags;
 mod host_view;
 mod options;
+pub(crate) mod owner;
 mod pin;
 mod pinned_buf;
 mod query;
 mod registered;
 mod shared_memory;
 mod shared_pin;
+mod shared_view;
 mod stable;
 
 use std::alloc::Layout;
@@ -31,8 +33,10 @@ pub use device_view::{AssumeValid, DeviceView};
 pub use flags::{AllocFlags, RegisterFlags};
 pub use host_view::HostView;
 pub use options::{AllocOptions, alloc};
+#[cfg(feature = "cudarc")]
+pub(crate) use owner::Foreign;
+pub(crate) use owner::{GivenUp, Hold, Owner, PoolId, Release, Token, forward_owner};
 pub use pinned_buf::PinnedBuf;
-pub(crate) use pinned_buf::{PoolId, Release};
 pub(crate) use query::Pinned;
 pub use query::{MemoryKind, PointerInfo, query};
 pub use registered::{Registered, register, register_with};

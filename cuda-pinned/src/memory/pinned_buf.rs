@@ -5,42 +5,12 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
 use std::slice;
 
-use super::AllocOptions;
 use super::chunks::Share;
+use super::{AllocOptions, Release, forward_owner};
 use crate::device::Device;
-use crate::error::{Error, Failed, Result};
+use crate::error::{Failed, Result};
 use crate::os;
 use crate::trace::impl_debug;
-
-/// Tells one pool from another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct PoolId(pub(crate) usize);
-
-/// The memory behind a [`PinnedBuf`], and the way that it goes back.
-pub(crate) trait Release: Send + Sync {
-    /// Gives the memory back, or hands it back unchanged.
-    fn release(self: Box<Self>) -> Result<(), (Box<dyn Release>, Error)>;
-
-    /// Gives the memory back where no caller can hear of a failure.
-    fn discard(self: Box<Self>) {}
-
-    /// The pool that this goes back to, without a call that could stall.
-    fn pool(&self) -> Option<PoolId> {
-        None
-    }
-
-    /// Hears that its transfer was dropped, and that it now waits for the stream.
-    fn parked(&mut self) {}
-
-    /// The size of the buffer that this is a part of, if it is one.
-    fn whole_bytes(&self) -> Option<usize> {
-        None
-    }
-
-    /// May give back what lies beyond the first `bytes`, which are more than none.
-    #[cfg(feature = "packed")]
-    fn shrink(&mut self, _bytes: usize) {}
-}
 
 /// An owned buffer of pinned host memory. It derefs to a slice.
 ///
@@ -65,8 +35,8 @@ pub(crate) trait Release: Send + Sync {
 /// once, and the GPU reads or writes later. A library that takes a plain slice and does not wait,
 /// as cudarc's safe copies do, then lets you change, read or free the buffer while it is in use.
 ///
-/// Use this library's copies, synchronize before the borrow ends, or wrap the call in
-/// [`Stream::lend`](crate::Stream::lend). With the `cudarc` feature, pass the buffer itself
+/// Use this library's copies, synchronize before the borrow ends, wrap the call in
+/// [`Stream::lend`](crate::Stream::lend), or end with [`free_after`](Self::free_after). With the `cudarc` feature, pass the buffer itself
 /// (`&mut buffer`, not `&mut buffer[..]`), and the copy waits.
 pub struct PinnedBuf<T> {
     ptr: NonNull<T>,
@@ -133,13 +103,13 @@ impl<T> PinnedBuf<T> {
     #[track_caller]
     pub fn into_chunks(mut self, len: usize) -> Vec<Self> {
         assert!(len > 0, "a chunk must have at least one element");
-        let (count, bytes) = (self.len.div_ceil(len), self.bytes_kept());
+        let count = self.len.div_ceil(len);
         let mut parts = Vec::with_capacity(count);
         if count <= 1 {
             parts.extend((count == 1).then_some(self));
             return parts;
         }
-        let mut shares = (self.memory.take()).map(|memory| Share::split(memory, bytes, count));
+        let mut shares = (self.memory.take()).map(|memory| Share::split(memory, count));
         parts.extend((0..self.len).step_by(len).map(|start| Self {
             // SAFETY: `start` lies within the buffer, and no two parts share an element.
             ptr: unsafe { self.ptr.add(start) },
@@ -150,22 +120,23 @@ impl<T> PinnedBuf<T> {
         parts
     }
 
-    /// What a leak of this would lose: for a part, the whole buffer.
-    pub(crate) fn bytes_kept(&self) -> usize {
-        let whole = self.memory.as_ref().and_then(|memory| memory.whole_bytes());
-        whole.unwrap_or(self.len * size_of::<T>())
+    /// What keeps the memory, with no way to reach it.
+    pub(crate) fn into_owner(mut self) -> PinnedBuf<u8> {
+        PinnedBuf::keeping(self.memory.take())
     }
 
-    pub(crate) fn pool(&self) -> Option<PoolId> {
-        self.memory.as_ref()?.pool()
-    }
-
-    pub(crate) fn parked(&mut self) {
-        if let Some(memory) = &mut self.memory {
-            memory.parked();
+    /// An empty buffer, whose drop discards `memory`.
+    pub(crate) fn keeping(memory: Option<Box<dyn Release>>) -> Self {
+        Self {
+            ptr: NonNull::dangling(),
+            len: 0,
+            memory,
+            owns: PhantomData,
         }
     }
 }
+
+forward_owner!([T] PinnedBuf<T> => memory;);
 
 #[cfg(feature = "packed")]
 impl PinnedBuf<u8> {
@@ -282,12 +253,7 @@ impl<T> Drop for PinnedBuf<T> {
 /// An empty buffer, which needs no device.
 impl<T> Default for PinnedBuf<T> {
     fn default() -> Self {
-        Self {
-            ptr: NonNull::dangling(),
-            len: 0,
-            memory: None,
-            owns: PhantomData,
-        }
+        Self::keeping(None)
     }
 }
 

@@ -204,3 +204,9 @@ impl_slice!([O: StableMemory] Registered<O> => O::Item);
 impl_slice!(mut [O: StableMemory<Access = Exclusive>] Registered<O> => O::Item);
 impl_debug!([O: StableMemory] Registered<O>, |this|
     Registered { ptr: this.as_ptr(), len: this.len() });
+
+impl<O: StableMemory> super::Owner for Registered<O> {
+    fn leak(&self, _: super::Token) -> usize {
+        size_of_val(&self[..])
+    }
+}

@@ -1,13 +1,11 @@
-//! Pinning shared memory in parts, and what a view of it knows about its place.
+//! Pinning shared memory in parts.
 
 use std::ops::ControlFlow;
 use std::time::Instant;
 use std::{fmt, mem, thread};
 
-use bytemuck::Pod;
-
 use super::pin::Pin;
-use super::{HostView, PoolId, Release, SharedMemory};
+use super::{HostView, Owner, SharedMemory, Token};
 use crate::device::{Device, Parts};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::{self, Claim, Pages};
@@ -129,8 +127,7 @@ impl<'a> PinJob<'a> {
             }
         }
         // SAFETY: the owner keeps the mapping, whose file cannot shrink, and lends no reference.
-        let view = unsafe { HostView::from_owner(parts.start, bytes, pinned) };
-        Ok(view.placed(SharedPlace { parts, pool: None }))
+        Ok(unsafe { HostView::from_owner((parts.start, bytes), Some(pinned), Some(parts)) })
     }
 
     fn check(&self) -> Result<()> {
@@ -192,80 +189,8 @@ impl Drop for PinnedMapping {
     }
 }
 
-/// What the views of shared memory know of it.
-#[derive(Clone, Copy)]
-pub(crate) struct SharedPlace {
-    parts: Parts,
-    /// The pool that the view is a block of.
-    pool: Option<PoolId>,
-}
-
-/// Owns a pool's block of shared memory, and keeps the memory until the block is back.
-struct SharedBlock {
-    block: Option<Box<dyn Release>>,
-    _whole: HostView<u8>,
-}
-
-impl Drop for SharedBlock {
-    fn drop(&mut self) {
-        if let Some(block) = self.block.take() {
-            block.discard();
-        }
-    }
-}
-
-impl HostView<u8> {
-    /// A view of `bytes` at `address` within this one, whose last handle discards `block`.
-    pub(crate) fn block(&self, address: usize, bytes: usize, block: Box<dyn Release>) -> Self {
-        assert!(address >= self.address && address + bytes <= self.address + self.len());
-        let place = self.memory.shared.expect("a pool's memory is shared");
-        let pool = block.pool();
-        let owner = SharedBlock {
-            block: Some(block),
-            _whole: self.clone(),
-        };
-        // SAFETY: the range lies in a view that the owner keeps.
-        unsafe { Self::from_owner(address, bytes, owner) }.placed(SharedPlace { pool, ..place })
-    }
-
-    /// For a view that was just made.
-    fn placed(mut self, place: SharedPlace) -> Self {
-        let memory = std::sync::Arc::get_mut(&mut self.memory);
-        memory.expect("the view is new").shared = Some(place);
-        self
-    }
-}
-
-impl<T: Pod> HostView<T> {
-    /// How many bytes into its [`SharedMemory`] the view starts, or `None` if it is of other
-    /// memory. Addresses differ between processes, so this is what they tell each other.
-    pub fn shared_offset(&self) -> Option<usize> {
-        let place = self.memory.shared.as_ref()?;
-        Some(self.address - place.parts.start)
-    }
-
-    /// Where one registration ends and the next begins, in bytes from the start of the view. Only
-    /// [`SharedMemory`] has such seams.
-    ///
-    /// This library's calls work across them. CUDA refuses a copy call that crosses one, so split
-    /// another library's copies here, or choose a [`part_size`](PinJob::part_size) that leaves none.
-    pub fn seams(&self) -> impl ExactSizeIterator<Item = usize> + use<T> {
-        let (place, bytes) = (self.memory.shared, self.len() * size_of::<T>());
-        let seams = place.map(|place| place.parts.seams(self.address, bytes));
-        seams.unwrap_or_default().offsets()
-    }
-
-    /// Hears that its transfer was dropped, and gives the pool that it is a block of.
-    pub(crate) fn parked(&mut self) -> Option<PoolId> {
-        let pool = self.memory.shared?.pool?;
-        // With another handle alive, the block is still in use.
-        let owner = std::sync::Arc::get_mut(&mut self.memory).and_then(|all| all.owner().as_mut());
-        if let Some(SharedBlock {
-            block: Some(block), ..
-        }) = owner.and_then(|owner| owner.downcast_mut())
-        {
-            block.parked();
-        }
-        Some(pool)
+impl Owner for PinnedMapping {
+    fn leak(&self, _: Token) -> usize {
+        self.bytes
     }
 }

@@ -97,16 +97,8 @@ impl Stream {
         };
         let cursor = (bytes > 0).then(take).transpose()?;
         let buffer = pool.alloc_dirty::<u8>(Packed::room_for(bytes))?;
-        let find_slab = || {
-            pool.device()
-                .backend()
-                .registry
-                .find(buffer.as_ptr().addr())
-        };
-        let slab = (bytes > 0).then(find_slab).flatten();
         let packed = Packed {
             cursor,
-            slab_bytes: slab.map_or(0, |slab| slab.bytes),
             buffer,
             bytes,
             format,

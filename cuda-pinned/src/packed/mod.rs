@@ -26,11 +26,9 @@ use std::sync::Arc;
 use kernels::Cursor;
 pub use kernels::{load_kernels, set_max_blocks};
 
-use crate::memory::PinnedBuf;
+use crate::memory::{Owner, PinnedBuf, PoolId, Token};
 use crate::pool::GRANULE;
 use crate::runtime::packed::{ENTRY, LINE, TILE};
-use crate::transfer::Parking;
-use crate::transfer::sealed::{Cargo, Token};
 
 /// What the bytes probably hold. It affects size and speed alone: any bytes come back as they were.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -49,8 +47,6 @@ pub enum Format {
 pub struct Packed {
     /// The count of lines, an entry for each tile, and from `table_bytes` on the lines.
     buffer: PinnedBuf<u8>,
-    /// The size of the pool's slab that it lies in, all of which a leak keeps pinned.
-    slab_bytes: usize,
     bytes: usize,
     format: Format,
     /// Only while its download is in flight.
@@ -106,7 +102,6 @@ impl Default for Packed {
     fn default() -> Self {
         Self {
             buffer: PinnedBuf::default(),
-            slab_bytes: 0,
             bytes: 0,
             format: Format::Bf16,
             cursor: None,
@@ -124,13 +119,17 @@ impl fmt::Debug for Packed {
     }
 }
 
-impl Cargo for Packed {
-    fn cargo_bytes(&self, _: Token) -> usize {
-        self.slab_bytes
+impl Owner for Packed {
+    fn leak(&self, token: Token) -> usize {
+        self.buffer.leak(token)
     }
 
-    fn park(&mut self, parking: &mut Parking) {
-        self.buffer.park(parking);
+    fn pool(&self, token: Token) -> Option<PoolId> {
+        self.buffer.pool(token)
+    }
+
+    fn park(&mut self, token: Token) {
+        self.buffer.park(token);
     }
 
     fn arrive(&mut self, passed: bool, _: Token) {
@@ -145,22 +144,9 @@ impl Cargo for Packed {
     }
 }
 
-impl Cargo for Arc<Packed> {
-    fn cargo_bytes(&self, _: Token) -> usize {
-        self.slab_bytes
-    }
-
-    fn park(&mut self, parking: &mut Parking) {
-        match Arc::get_mut(self) {
-            Some(packed) => packed.park(parking),
-            None => parking.add(&self.buffer),
-        }
-    }
-}
-
 /// What a packed upload can take: a [`Packed`], or an [`Arc`] of one, which several uploads can
 /// share. Sealed.
-pub trait PackedSource: std::borrow::Borrow<Packed> + Cargo + Send + 'static {}
+pub trait PackedSource: std::borrow::Borrow<Packed> + Owner + Send + 'static {}
 
 impl PackedSource for Packed {}
 impl PackedSource for Arc<Packed> {}

@@ -96,7 +96,10 @@ fn the_arena_agrees_with_a_map_of_every_granule() {
                 }
             }
             assert_eq!(arena.idle_bytes(), model.idle_bytes());
-            assert_eq!(arena.taken_bytes(), live.iter().map(|s| s.bytes).sum());
+            assert_eq!(
+                arena.taken_bytes(),
+                live.iter().map(|s| s.bytes).sum::<u64>()
+            );
         }
     }
 }

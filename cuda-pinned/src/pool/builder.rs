@@ -1,15 +1,17 @@
 //! A pool's settings.
 #![forbid(unsafe_code)]
 
+use std::alloc::Layout;
 use std::sync::Arc;
 
+use super::arena::Purpose;
 use super::core::PoolCore;
 use super::request::bad_alignment;
 use super::sizing::{DEFAULT_SLAB, PAGE, Sizing};
 use super::{Handle, Pool};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::AllocOptions;
+use crate::memory::{AllocOptions, Allocation};
 use crate::os;
 
 /// The default limit where the system does not tell how much memory is free.
@@ -97,6 +99,42 @@ impl PoolBuilder {
         };
         let shared = PoolCore::new(self.device, self.options, sizing, self.thread_cache as u64);
         Ok(Pool(Arc::new(Handle(shared))))
+    }
+}
+
+impl Pool {
+    /// A pool that has this one slab of whole pages until it ends, and never another.
+    pub(crate) fn over(device: &Device, slab: Allocation) -> Self {
+        let (start, bytes) = (slab.address() as u64, slab.bytes() as u64);
+        let sizing = Sizing {
+            limit: bytes,
+            largest_slab: bytes,
+            stated_limit: bytes,
+            slabs_are_bounded: true,
+            aligns_slabs: true,
+        };
+        // No thread caches: they would only scatter the free room of a pool that cannot grow.
+        let core = PoolCore::new(device.clone(), AllocOptions::new(), sizing, 0);
+        let mut state = core.lock();
+        let slab = (state.arena).add_slab(start, bytes, false, Purpose::Reserved, slab);
+        // Never idle, so it is never released to make way for another.
+        state.arena.hold(slab);
+        (state.pinned, state.tally.peak_pinned_bytes) = (bytes, bytes as usize);
+        drop(state);
+        Self(Arc::new(Handle(core)))
+    }
+
+    /// As [`over`](Self::over), with a new slab.
+    pub(crate) fn fixed(device: &Device, layout: Layout, options: &AllocOptions) -> Result<Self> {
+        let slab = device.with_reclaiming(|| Allocation::new(device, layout, options))?;
+        Ok(Self::over(device, slab))
+    }
+
+    pub(crate) fn lost_blocks(&self) -> usize {
+        self.0
+            .0
+            .lock_unless_forked()
+            .map_or(0, |state| state.lost_blocks)
     }
 }
 

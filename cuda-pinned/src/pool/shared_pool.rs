@@ -4,16 +4,13 @@
 #![forbid(unsafe_code)]
 
 use std::fmt;
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::arena::Purpose;
-use super::core::PoolCore;
-use super::sizing::{PAGE, Sizing};
-use super::{Handle, Pool, PoolStats, Unfilled};
+use super::sizing::PAGE;
+use super::{Pool, PoolStats, Unfilled};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Failed, Result};
-use crate::memory::{AllocOptions, Allocation, HostView};
+use crate::memory::{Allocation, HostView};
 
 /// Divides pinned [`SharedMemory`](crate::SharedMemory) into blocks, for other processes to fill
 /// or read.
@@ -107,7 +104,6 @@ impl SharedPool {
     }
 }
 
-/// A pool that is at its limit from the start, and so never grows.
 fn over(device: &Device, memory: &HostView<u8>) -> Result<Pool> {
     device.refuse_if_forked()?;
     let refuse = |message: String| Err(Error::new(ErrorKind::InvalidArgument, message));
@@ -124,23 +120,8 @@ fn over(device: &Device, memory: &HostView<u8>) -> Result<Pool> {
             "a pool needs a whole page of {PAGE} bytes, and these {len} hold none"
         ));
     }
-    let sizing = Sizing {
-        limit: bytes,
-        largest_slab: bytes,
-        stated_limit: bytes,
-        slabs_are_bounded: true,
-        aligns_slabs: true,
-    };
-    // No thread caches: they would only scatter the free room of a pool that cannot grow.
-    let core = PoolCore::new(device.clone(), AllocOptions::new(), sizing, 0);
-    let mut state = core.lock();
     let slab = Allocation::kept_elsewhere(start as usize, bytes as usize);
-    let slab = (state.arena).add_slab(start, bytes, false, Purpose::Reserved, slab);
-    // Never idle, so it is never released to make way for another.
-    state.arena.hold(slab);
-    (state.pinned, state.tally.peak_pinned_bytes) = (bytes, bytes as usize);
-    drop(state);
-    Ok(Pool(Arc::new(Handle(core))))
+    Ok(Pool::over(device, slab))
 }
 
 impl fmt::Debug for SharedPool {

@@ -1,9 +1,10 @@
 //! What a pool's lock guards.
 #![forbid(unsafe_code)]
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::arena::{Arena, Need, Span};
+use super::arena::{Arena, Need, SlabId, Span};
 use super::queue::WaitQueue;
 use crate::error::Result;
 use crate::memory::Allocation;
@@ -71,6 +72,9 @@ pub(super) struct State {
     /// The queue has met the limit, so until it is empty nobody else is served. A queue that only
     /// waits for a slab to be pinned turns nobody away.
     pub starved: bool,
+    /// How many blocks were leaked, and the slabs that they lie in.
+    pub lost_blocks: usize,
+    pub lost_slabs: BTreeSet<SlabId>,
     /// The last handle is gone.
     pub closed: bool,
     /// The peaks and the counters. The other fields are worked out when asked for.

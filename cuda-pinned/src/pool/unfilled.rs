@@ -15,7 +15,7 @@ use crate::trace::impl_debug;
 
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Failed, Result};
-use crate::memory::{PinnedBuf, PoolId, Release};
+use crate::memory::{Owner, PinnedBuf, PoolId, Release, Token};
 use crate::os;
 
 impl Block {
@@ -45,16 +45,12 @@ impl Release for Block {
             self.zero(self.span.bytes as usize);
             (self.needs_scrub, self.span.zeroed) = (false, true);
         }
-        if self.parked {
+        if self.parked || os::background::is_on() {
             // The thread that ends dropped transfers never asks for a block.
             self.give_back();
         } else {
             cache::put(self);
         }
-    }
-
-    fn pool(&self) -> Option<PoolId> {
-        Some(self.pool.id())
     }
 
     #[cfg(feature = "packed")]
@@ -68,8 +64,24 @@ impl Release for Block {
             self.pool.settle(state);
         }
     }
+}
 
-    fn parked(&mut self) {
+impl Owner for Block {
+    /// All of its slab stays pinned, which is counted with the earliest block to be lost there.
+    fn leak(&self, _: Token) -> usize {
+        let Some(mut state) = self.pool.lock_unless_forked() else {
+            return self.span.bytes as usize;
+        };
+        state.lost_blocks += 1;
+        let is_news = state.lost_slabs.insert(self.span.slab);
+        usize::from(is_news) * state.arena.memory(self.span.slab).bytes()
+    }
+
+    fn pool(&self, _: Token) -> Option<PoolId> {
+        Some(self.pool.id())
+    }
+
+    fn park(&mut self, _: Token) {
         if !self.parked
             && let Some(mut state) = self.pool.lock_unless_forked()
         {

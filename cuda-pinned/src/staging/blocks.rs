@@ -8,11 +8,9 @@ use std::mem::MaybeUninit;
 
 use crate::device::Device;
 use crate::error::{ErrorKind, Result};
-use crate::memory::{AllocOptions, PinnedBuf};
+use crate::memory::{AllocOptions, PinnedBuf, forward_owner, layout_of};
 use crate::os::SMALL_PAGE;
-use crate::pool::{Pool, PoolRegion};
-use crate::transfer::Parking;
-use crate::transfer::sealed::{Cargo, Token};
+use crate::pool::Pool;
 
 #[repr(align(4096))]
 pub(super) struct Page(#[expect(dead_code, reason = "used by address")] [u8; SMALL_PAGE]);
@@ -21,14 +19,12 @@ pub(super) struct Page(#[expect(dead_code, reason = "used by address")] [u8; SMA
 pub(super) struct StagingBlock {
     pub address: usize,
     pub bytes: usize,
-    memory: Memory,
+    /// One of these two is empty.
+    pinned: PinnedBuf<MaybeUninit<u8>>,
+    _ordinary: Vec<Page>,
 }
 
-enum Memory {
-    /// With the size of the slab that it lies in.
-    Pinned(PinnedBuf<MaybeUninit<u8>>, usize),
-    Ordinary(#[expect(dead_code, reason = "used by address")] Vec<Page>),
-}
+forward_owner!([] StagingBlock => pinned;);
 
 impl StagingBlock {
     /// `bytes` of ordinary memory, from the start of a page.
@@ -37,29 +33,13 @@ impl StagingBlock {
         Self {
             address: pages.as_mut_ptr().expose_provenance(),
             bytes,
-            memory: Memory::Ordinary(pages),
+            pinned: PinnedBuf::default(),
+            _ordinary: pages,
         }
     }
 
     pub fn is_pinned(&self) -> bool {
-        matches!(self.memory, Memory::Pinned(..))
-    }
-}
-
-impl Cargo for StagingBlock {
-    /// A block that is leaked keeps its whole slab pinned.
-    fn cargo_bytes(&self, _: Token) -> usize {
-        match self.memory {
-            Memory::Pinned(_, slab) => slab,
-            Memory::Ordinary(_) => self.bytes,
-        }
-    }
-
-    fn park(&mut self, parking: &mut Parking) {
-        match &mut self.memory {
-            Memory::Pinned(buffer, _) => buffer.park(parking),
-            Memory::Ordinary(_) => parking.add_unpooled(),
-        }
+        !self.pinned.is_empty()
     }
 }
 
@@ -76,21 +56,14 @@ pub(super) enum Risk {
 pub(super) struct Blocks {
     pool: Pool,
     capacity: usize,
-    /// Keeps the pool from ever releasing its slab.
-    _slab: Vec<PoolRegion>,
 }
 
 impl Blocks {
     pub fn new(device: &Device, bytes: usize, options: AllocOptions) -> Result<Self> {
         let capacity = bytes / SMALL_PAGE * SMALL_PAGE;
-        let builder = Pool::builder(device).limit(capacity).slab_size(capacity);
-        let pool = builder.thread_cache(0).options(options).build()?;
-        pool.reserve(capacity)?;
-        Ok(Self {
-            _slab: pool.regions()?,
-            pool,
-            capacity,
-        })
+        let layout = layout_of::<Page>(capacity / SMALL_PAGE)?;
+        let pool = Pool::fixed(device, layout, &options)?;
+        Ok(Self { pool, capacity })
     }
 
     pub fn device(&self) -> &Device {
@@ -143,7 +116,8 @@ impl Blocks {
         Ok(Some(StagingBlock {
             address: buffer.as_mut_ptr().expose_provenance(),
             bytes,
-            memory: Memory::Pinned(buffer, self.capacity),
+            pinned: buffer,
+            _ordinary: Vec::new(),
         }))
     }
 }

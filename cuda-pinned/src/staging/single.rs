@@ -10,7 +10,6 @@ use super::resources::Resources;
 use super::rows::Rows;
 use crate::error::Result;
 use crate::runtime::{Direction, Location};
-use crate::transfer::sealed::{Cargo, Token};
 use crate::transfer::{Submission, SubmitError};
 
 /// Copying this many bytes once more costs less than asking whether they are pinned.
@@ -85,7 +84,7 @@ pub(super) unsafe fn copy<'a>(
     };
     // The work keeps the block as it keeps the device memory, and leaks both if it must.
     let (staged, block) = (block.address, Arc::new(block));
-    submission.keep(block.clone(), block.cargo_bytes(Token(())));
+    submission.keep(block.clone());
     let run = |from, to| [CopyRange { from, to, bytes }];
     if direction == Direction::Up {
         let copier = match bytes {

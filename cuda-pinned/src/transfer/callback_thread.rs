@@ -6,28 +6,14 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::sealed::{Cargo, Token};
-use crate::device::{Cuda, Device};
-use crate::error::{Error, Result};
+use super::lifecycle::Kept;
+use super::release::Report;
+use crate::device::Cuda;
+use crate::error::Result;
 use crate::runtime::Runtime;
 
 #[derive(Default)]
 struct Started(AtomicBool);
-
-/// Takes a failure to the user's hook, on the thread that drops it.
-struct ReportOnDrop(Device, Error);
-
-impl Cargo for ReportOnDrop {
-    fn cargo_bytes(&self, _: Token) -> usize {
-        0
-    }
-}
-
-impl Drop for ReportOnDrop {
-    fn drop(&mut self) {
-        self.0.report(0, &self.1);
-    }
-}
 
 /// Has the driver start its thread for host functions, which then stays. It waits for no work.
 pub(super) fn start_callback_thread(cuda: &Cuda<'_>) -> Result<()> {
@@ -46,7 +32,7 @@ pub(super) fn start_callback_thread(cuda: &Cuda<'_>) -> Result<()> {
     let destroy = |rt: &dyn Runtime| unsafe { rt.stream_destroy(stream) };
     if let Err(error) = cuda.call("cudaStreamDestroy", destroy) {
         let device = cuda.device();
-        device.release_elsewhere(ReportOnDrop(device.clone(), error));
+        device.release_elsewhere(Kept::of(Report(device.clone(), Kept::default(), error)));
     }
     launched
 }

@@ -44,16 +44,16 @@ impl Backing for StreamOrdered {
         true
     }
 
-    fn last_view_gone(&self, memory: &Arc<DeviceMemory>, is_released_now: bool) {
+    fn last_view_gone(&self, memory: &Arc<DeviceMemory>) {
         let Some(home) = unpoisoned(self.home.lock()).take() else {
             return;
         };
-        if is_released_now && !background::is_on() && home.enter().is_ok() {
+        if Arc::strong_count(memory) == 1 && !background::is_on() && home.enter().is_ok() {
             *unpoisoned(self.home.lock()) = Some(home);
         } else {
             let mut kept = Kept::default();
-            kept.add(memory.clone(), memory.bytes);
-            home.keep_past_its_work(kept);
+            kept.add(memory.clone());
+            _ = home.keep_past_its_work(kept);
         }
     }
 

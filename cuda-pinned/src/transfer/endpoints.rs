@@ -5,39 +5,22 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use super::Parking;
 use super::Submission;
 use crate::device::Device;
 use crate::error::Result;
 use crate::memory::{
-    AssumeValid, DeviceBuf, DeviceView, Exclusive, HostView, PinnedBuf, Registered, StableMemory,
+    AssumeValid, DeviceBuf, DeviceView, Exclusive, HostView, Owner, PinnedBuf, Registered,
+    StableMemory,
 };
-use sealed::{Bind, Cargo, Host, HostMut, Token, Valid, Writable};
+use sealed::{Bind, Host, HostMut, Token, Valid, Writable};
 
 pub(crate) mod sealed {
     use super::*;
-
-    /// Keeps a method from being called from outside the crate.
-    #[derive(Clone, Copy, Debug)]
-    pub struct Token(pub(crate) ());
-
-    /// What an owned transfer can carry.
-    pub trait Cargo {
-        /// What a leak of this would lose.
-        fn cargo_bytes(&self, _: Token) -> usize;
-
-        /// Hears that its transfer was dropped. Adds each of its buffers to `parking`.
-        fn park(&mut self, parking: &mut Parking) {
-            parking.add_unpooled();
-        }
-
-        /// Hears that its work has `passed`, or else has died, just before it is given back.
-        fn arrive(&mut self, _passed: bool, _: Token) {}
-    }
+    pub use crate::memory::owner::Token;
 
     /// Elements that stay where they are when the value is moved or shared. Unless it is a view,
     /// they stay unwritten too.
-    pub trait Host<T>: Cargo {
+    pub trait Host<T>: Owner {
         fn host_ptr(&self, _: Token) -> *const [T];
 
         /// Whether others may write the elements, so that no reference may point into them.
@@ -136,18 +119,6 @@ pub trait DeviceDestination<T>: Bind<T> + Writable<T> {}
 )]
 pub trait DeviceSource<T>: Bind<T> + Valid<T> {}
 
-/// `Cargo` for types that hold no pool's memory, from the bytes that a leak would lose.
-macro_rules! impl_cargo {
-    ($([$($generics:tt)*] $type:ty: |$this:tt, $token:tt| $bytes:expr;)*) => {$(
-        impl<$($generics)*> Cargo for $type {
-            fn cargo_bytes(&self, $token: Token) -> usize {
-                let $this = self;
-                $bytes
-            }
-        }
-    )*};
-}
-
 /// `Host` or `HostMut`, from the function that gives the slice.
 macro_rules! impl_host {
     ([$($generics:tt)*] Host<$item:ty> for $type:ty: $slice:path) => {
@@ -166,28 +137,11 @@ macro_rules! impl_host {
     };
 }
 
-pub(crate) use {impl_cargo, impl_host};
-
-impl_cargo! {
-    [] (): |_, _| 0;
-    [O: StableMemory] Registered<O>: |memory, _| size_of_val(&memory[..]);
-    [O: StableMemory] Arc<Registered<O>>: |memory, _| size_of_val(&memory[..]);
-}
+pub(crate) use impl_host;
 
 impl_host!([T] Host<T> for PinnedBuf<T>: Self::as_ref);
 impl_host!([T] HostMut<T> for PinnedBuf<T>: Self::as_mut);
 impl_host!([O: StableMemory<Access = Exclusive>] HostMut<O::Item> for Registered<O>: Self::as_mut);
-
-impl<T> Cargo for PinnedBuf<T> {
-    fn cargo_bytes(&self, _: Token) -> usize {
-        self.bytes_kept()
-    }
-
-    fn park(&mut self, parking: &mut Parking) {
-        self.parked();
-        parking.add(self);
-    }
-}
 
 impl<T: Copy + Send + 'static> HostSource<T> for PinnedBuf<T> {}
 impl<T: Copy + Send + 'static> HostDestination<T> for PinnedBuf<T> {}
@@ -209,25 +163,13 @@ impl<O> HostDestination<O::Item> for Registered<O> where
 {
 }
 
-impl<T> Cargo for Arc<PinnedBuf<T>> {
-    fn cargo_bytes(&self, token: Token) -> usize {
-        (**self).cargo_bytes(token)
-    }
-
-    fn park(&mut self, parking: &mut Parking) {
-        match Arc::get_mut(self) {
-            Some(buffer) => buffer.park(parking),
-            None => parking.add(self),
-        }
-    }
-}
-
-impl<T, B: Host<T>> Host<T> for Arc<B>
-where
-    Self: Cargo,
-{
+impl<T, B: Host<T>> Host<T> for Arc<B> {
     fn host_ptr(&self, token: Token) -> *const [T] {
         (**self).host_ptr(token)
+    }
+
+    fn is_view(&self, token: Token) -> bool {
+        (**self).is_view(token)
     }
 
     fn is_registered_for(&self, device: &Device, token: Token) -> bool {
@@ -235,17 +177,7 @@ where
     }
 }
 
-impl<T, B: HostSource<T> + Sync> HostSource<T> for Arc<B> where Self: Cargo {}
-
-impl<T: Pod> Cargo for HostView<T> {
-    fn cargo_bytes(&self, _: Token) -> usize {
-        self.memory.bytes_kept
-    }
-
-    fn park(&mut self, parking: &mut Parking) {
-        parking.add_block_of(self.parked().or_else(|| self.park_buffer()));
-    }
-}
+impl<T, B: HostSource<T> + Sync> HostSource<T> for Arc<B> {}
 
 impl<T: Pod> Host<T> for HostView<T> {
     fn host_ptr(&self, _: Token) -> *const [T] {
@@ -261,21 +193,6 @@ impl_host!([T: Pod] HostMut<T> for HostView<T>: Self::as_raw_slice);
 
 impl<T: Pod> HostSource<T> for HostView<T> {}
 impl<T: Pod> HostDestination<T> for HostView<T> {}
-
-impl<B: Cargo> Cargo for Vec<B> {
-    fn cargo_bytes(&self, token: Token) -> usize {
-        self.iter().fold(0, |sum, buffer| {
-            sum.saturating_add(buffer.cargo_bytes(token))
-        })
-    }
-
-    fn park(&mut self, parking: &mut Parking) {
-        if self.is_empty() {
-            parking.add_unpooled();
-        }
-        self.iter_mut().for_each(|buffer| buffer.park(parking));
-    }
-}
 
 macro_rules! bind_by_view {
     ($($memory:ty: |$this:ident| $view:expr;)*) => {$(

@@ -93,11 +93,10 @@ impl Stream {
         // Usually each view has device memory of its own.
         submission.reserve(2 * hosts.len());
         for host in hosts {
-            submission.keep(host.memory.clone(), host.memory.bytes_kept);
+            submission.keep(host.memory.clone());
         }
         let enqueued = enqueue(&mut submission);
         let work = submission.finish(enqueued);
-        work.map(InFlight::detach_repeated)
-            .map_err(SubmitError::into_error)
+        work.map(InFlight::detach).map_err(SubmitError::into_error)
     }
 }

@@ -6,7 +6,6 @@
 
 use super::Stream;
 use super::lifecycle::Kept;
-use super::sealed::{Cargo, Token};
 use crate::device::Cuda;
 use crate::error::{CudaError, Error, ErrorKind, Result};
 use crate::runtime::graph::RawGraph;
@@ -17,12 +16,6 @@ pub(super) struct Recording {
     graph: RawGraph,
     /// How many of the submission's owners the graph has retained.
     retained: usize,
-}
-
-impl Cargo for Kept {
-    fn cargo_bytes(&self, _: Token) -> usize {
-        self.bytes
-    }
 }
 
 impl Recording {
@@ -63,7 +56,7 @@ impl Recording {
             rt.user_object_release(object)
         });
         if let Err(error) = &released {
-            cuda.device().report(kept.bytes, error);
+            cuda.device().report(kept.share_owners().leak(), error);
         }
         retained.and(released)?;
         self.retained = kept.owner_count();

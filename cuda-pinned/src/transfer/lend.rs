@@ -7,13 +7,11 @@ use std::thread;
 
 use bytemuck::Pod;
 
-use super::Parking;
-use super::impl_cargo;
-use super::sealed::{Cargo, Host, Token};
+use super::sealed::{Host, Token};
 use super::{Scope, Stream, Submission, Transfer};
 use crate::device::Seams;
 use crate::error::{Failed, Result};
-use crate::memory::{DeviceBuf, DeviceView, HostView, PinnedBuf, Registered, StableMemory};
+use crate::memory::{DeviceBuf, DeviceView, HostView, Owner, PinnedBuf, Registered, StableMemory};
 
 /// Lent memory, as a kernel sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +37,7 @@ impl Loan {
 
 /// What [`Stream::lend`] and [`Scope::lend`] take: pinned buffers, slices and views, device
 /// memory, cudarc's `CudaSlice` and references to it, and tuples and vectors of those. Sealed.
-pub trait Lend: Cargo {
+pub trait Lend: Owner {
     /// What the borrower gets: a [`Loan`], or a tuple or vector of them.
     type Loan;
 
@@ -96,6 +94,11 @@ macro_rules! impl_lend {
 
 pub(crate) use impl_lend;
 
+impl<T> Owner for &[T] {}
+impl<T> Owner for &mut [T] {}
+impl<T> Owner for &DeviceView<T> {}
+impl<T> Owner for &DeviceBuf<T> {}
+
 impl_lend! {
     [T: Copy] PinnedBuf<T>: |buffer, s| host_loan(s, &raw mut buffer[..], true);
     [T: Copy] &mut [T]: |slice, s| host_loan(s, &raw mut **slice, true);
@@ -111,35 +114,6 @@ impl_lend! {
     [T] &DeviceBuf<T>: |buffer, s| device_loan(s, buffer);
 }
 
-// Borrows lose nothing when leaked, and the submission counts device memory.
-impl_cargo! {
-    [T] &[T]: |_, _| 0;
-    [T] &mut [T]: |_, _| 0;
-    [T] &DeviceView<T>: |_, _| 0;
-    [T] &DeviceBuf<T>: |_, _| 0;
-}
-
-impl<T> Cargo for DeviceView<T> {
-    fn cargo_bytes(&self, _: Token) -> usize {
-        0
-    }
-
-    fn park(&mut self, parking: &mut Parking) {
-        self.hold.give_up();
-        parking.add_unpooled();
-    }
-}
-
-impl<T> Cargo for DeviceBuf<T> {
-    fn cargo_bytes(&self, _: Token) -> usize {
-        0
-    }
-
-    fn park(&mut self, parking: &mut Parking) {
-        self.0.park(parking);
-    }
-}
-
 impl<L: Lend> Lend for Vec<L> {
     type Loan = Vec<L::Loan>;
 
@@ -150,16 +124,6 @@ impl<L: Lend> Lend for Vec<L> {
 
 macro_rules! tuples {
     ($(($($name:ident $index:tt),*))*) => {$(
-        impl<$($name: Cargo),*> Cargo for ($($name,)*) {
-            fn cargo_bytes(&self, token: Token) -> usize {
-                0usize $(.saturating_add(self.$index.cargo_bytes(token)))*
-            }
-
-            fn park(&mut self, parking: &mut Parking) {
-                $(self.$index.park(parking);)*
-            }
-        }
-
         impl<$($name: Lend),*> Lend for ($($name,)*) {
             type Loan = ($($name::Loan,)*);
 

@@ -8,7 +8,7 @@
 //!       |    |                   borrows it                            |
 //!       |    '-- waited for or awaited: `Outcome` ---------------------|
 //!       v                                                              |
-//!   DROPPED    `Parked`          the background threads own it         |
+//!   DROPPED    `release_after`   the background threads own it         |
 //!            '-- the watcher polls the event: `Outcome` ---------------|
 //!                                                                      |
 //!           .----------------- known to have ended? -------------------'
@@ -23,12 +23,13 @@
 //! cannot be dropped early. Nor can it leak what it borrows, so it aborts the process instead.
 #![forbid(unsafe_code)]
 
-use std::mem;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use super::Event;
 use crate::device::Lease;
 use crate::error::{Error, Result};
+use crate::memory::{GivenUp, Hold, Owner, Token};
 use crate::os;
 
 /// A submission that failed.
@@ -94,25 +95,29 @@ impl InFlight {
 #[derive(Default)]
 pub(crate) struct Kept {
     pub(super) leases: Vec<Lease>,
-    owners: Vec<Arc<dyn Send + Sync>>,
-    /// What a leak of the owners would lose.
-    pub bytes: usize,
+    owners: Vec<Arc<dyn Hold>>,
 }
 
 impl Kept {
+    pub fn of(owner: impl Owner + Send + 'static) -> Self {
+        let mut kept = Self::default();
+        kept.take_over(owner);
+        kept
+    }
+
     pub fn reserve(&mut self, owners: usize) {
         self.owners.reserve(owners);
     }
 
-    pub fn add(&mut self, owner: Arc<dyn Send + Sync>, bytes: usize) {
-        if !self
-            .owners
-            .last()
-            .is_some_and(|last| Arc::ptr_eq(last, &owner))
-        {
+    pub fn add(&mut self, owner: Arc<dyn Hold>) {
+        if !(self.owners.last()).is_some_and(|last| Arc::ptr_eq(last, &owner)) {
             self.owners.push(owner);
-            self.bytes = self.bytes.saturating_add(bytes);
         }
+    }
+
+    /// For an owner that its user has let go of.
+    pub fn take_over(&mut self, owner: impl Owner + Send + 'static) {
+        GivenUp::collect(owner, &mut self.owners);
     }
 
     pub fn append(&mut self, other: Kept) {
@@ -122,11 +127,7 @@ impl Kept {
             self.leases.reserve(self.leases.len());
         }
         self.leases.extend(other.leases);
-        other
-            .owners
-            .into_iter()
-            .for_each(|owner| self.add(owner, 0));
-        self.bytes = self.bytes.saturating_add(other.bytes);
+        other.owners.into_iter().for_each(|owner| self.add(owner));
     }
 
     pub fn owner_count(&self) -> usize {
@@ -138,44 +139,22 @@ impl Kept {
         Self {
             leases: Vec::new(),
             owners: self.owners.clone(),
-            bytes: self.bytes,
         }
-    }
-
-    /// Whether `other` can take the place of this, which it cannot for a lease.
-    pub fn is_covered_by(&self, other: &Self) -> bool {
-        let mut pairs = self.owners.iter().zip(&other.owners);
-        self.leases.is_empty()
-            && self.owners.len() == other.owners.len()
-            && pairs.all(|(one, other)| Arc::ptr_eq(one, other))
     }
 
     pub fn is_empty(&self) -> bool {
         self.owners.is_empty() && self.leases.is_empty()
     }
 
-    /// Whether dropping this would release something, as far as can be told without a lock.
-    pub fn holds_a_last_owner(&self) -> bool {
-        self.owners
-            .iter()
-            .any(|owner| Arc::strong_count(owner) == 1)
+    /// Gives up the owners, and yields those that nobody else has. It runs no destructor.
+    pub fn let_go(&mut self) -> impl Iterator<Item = Box<dyn Owner + Send>> {
+        self.owners.drain(..).filter_map(Hold::let_go)
     }
-}
 
-/// Drops its value if the GPU is known to have let go of it, and otherwise leaks and reports it.
-pub(super) struct Parked<T> {
-    pub event: Event,
-    pub value: Option<T>,
-    pub bytes: usize,
-}
-
-impl<T> Drop for Parked<T> {
-    fn drop(&mut self) {
-        if let (Outcome::Unknown(error), Some(device)) = (self.event.settle(), self.event.device())
-        {
-            mem::forget(self.value.take());
-            device.report(self.bytes, &error.with_bytes(self.bytes));
-        }
+    /// Keeps it all for good, and gives the bytes that are lost by that.
+    pub fn leak(self) -> usize {
+        let kept = ManuallyDrop::new(self);
+        (kept.owners.iter()).fold(0, |sum, one| sum.saturating_add(one.leak(Token(()))))
     }
 }
 

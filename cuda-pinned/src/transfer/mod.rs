@@ -14,29 +14,31 @@ mod foreign_event;
 mod graph;
 mod lend;
 mod lifecycle;
-#[cfg(all(test, loom))]
-mod models;
 mod overdue;
 mod owned;
-mod parking;
 mod per_thread;
+mod release;
 mod scope;
 mod seams;
 mod stream;
 mod submission;
+mod waits;
 
 pub use endpoints::{DeviceDestination, DeviceSource, HostDestination, HostSource};
-pub(crate) use endpoints::{impl_cargo, impl_host, sealed};
+pub(crate) use endpoints::{impl_host, sealed};
 pub use event::Event;
 pub(crate) use lend::impl_lend;
 pub use lend::{Lend, Loan};
+#[cfg(feature = "dlpack")]
+pub(crate) use lifecycle::Kept;
 pub(crate) use lifecycle::{InFlight, Outcome, SubmitError};
 pub use owned::{EventFuture, Opaque, Readable, Transfer, Upload};
 #[cfg(feature = "sim")]
-pub(crate) use parking::reclaim;
-pub(crate) use parking::{Parking, PoolWait, reclaim_for_pool};
+pub(crate) use release::reclaim;
+pub(crate) use release::reclaim_for_pool;
 pub use scope::Scope;
 pub use stream::{Stream, WaitMode};
 #[cfg(feature = "cudarc")]
 pub(crate) use submission::Guard;
 pub(crate) use submission::{Submission, require_equal_lengths};
+pub(crate) use waits::PoolWait;

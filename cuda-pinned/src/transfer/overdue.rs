@@ -14,26 +14,29 @@ use super::lifecycle::Kept;
 use crate::runtime::RawStream;
 use crate::sync::unpoisoned;
 
+/// A stream's handle and, for the per-thread stream, whose it is.
+pub(super) type Queue = (RawStream, u64);
+
 /// What is overdue on one device.
 #[derive(Default)]
 pub(super) struct Overdue {
-    by_stream: Mutex<HashMap<RawStream, Kept>>,
+    by_stream: Mutex<HashMap<Queue, Kept>>,
     /// Spares each event the lock.
     any: AtomicBool,
 }
 
 impl Overdue {
-    pub fn add(&self, stream: RawStream, more: Kept) {
+    pub fn add(&self, stream: Queue, more: Kept) {
         let mut all = unpoisoned(self.by_stream.lock());
         all.entry(stream).or_default().append(more);
         self.any.store(true, Relaxed);
     }
 
-    pub fn has(&self, stream: RawStream) -> bool {
+    pub fn has(&self, stream: Queue) -> bool {
         self.any.load(Relaxed) && unpoisoned(self.by_stream.lock()).contains_key(&stream)
     }
 
-    pub fn take(&self, stream: RawStream) -> Option<Kept> {
+    pub fn take(&self, stream: Queue) -> Option<Kept> {
         if !self.any.load(Relaxed) {
             return None;
         }
@@ -46,7 +49,7 @@ impl Overdue {
     /// Parks what is overdue on `stream` behind the event that `record` gives.
     pub fn settle_at<E>(
         &self,
-        stream: RawStream,
+        stream: Queue,
         record: impl FnOnce() -> Result<Event, E>,
     ) -> Result<Event, E> {
         // Taken first, since the event says nothing of a value that comes after it.
@@ -55,7 +58,7 @@ impl Overdue {
         };
         let recorded = record();
         match &recorded {
-            Ok(event) => event.park_kept(kept),
+            Ok(event) => event.release_after(kept),
             Err(_) => self.add(stream, kept),
         }
         recorded

@@ -8,14 +8,13 @@ use std::time::Duration;
 use std::{mem, ptr};
 
 use super::lifecycle::{InFlight, Kept, SubmitError};
-use super::parking::{Parking, TaskWait};
-use super::sealed::{Cargo, Token};
+use super::waits::TaskWait;
 use super::{
     DeviceDestination, DeviceSource, Event, HostDestination, HostSource, Outcome, Stream,
     Submission,
 };
 use crate::error::{Failed, Result};
-use crate::memory::within;
+use crate::memory::{Owner, Token, within};
 use crate::runtime::Direction;
 use crate::trace::impl_debug;
 
@@ -50,8 +49,9 @@ pub struct Transfer<B: Send + 'static, A = Opaque> {
     event: Event,
     /// `None` once it has been given back.
     buffer: Option<B>,
-    bytes: usize,
-    park: fn(&mut B, &mut Parking),
+    /// What `B` does as an owner, which a bound here would show to users.
+    give_up: fn(&mut Kept, B),
+    leak: fn(&B, Token) -> usize,
     arrive: fn(&mut B, bool, Token),
     kept: Kept,
     watch: TaskWait,
@@ -67,7 +67,7 @@ impl<B: Send + 'static, A> Transfer<B, A> {
         enqueue: impl FnOnce(&mut Submission<'a>, &mut B) -> Result<()>,
     ) -> Result<Self, Failed<B>>
     where
-        B: Cargo,
+        B: Owner,
     {
         // Declared after `buffer`, so a panic waits for the stream before it drops the buffer.
         let mut submission = Submission::new(stream);
@@ -82,14 +82,14 @@ impl<B: Send + 'static, A> Transfer<B, A> {
         buffer: B,
     ) -> Result<Self, Failed<B>>
     where
-        B: Cargo,
+        B: Owner,
     {
         let device = submission.device();
         match submission.finish(enqueued) {
             Ok(in_flight) => Ok(Self::new(in_flight, buffer)),
             Err(SubmitError::Settled(error)) => Err(Failed::returning(error, buffer)),
             Err(SubmitError::Unsettled(error)) => {
-                device.count_leak(buffer.cargo_bytes(Token(())));
+                device.count_leak(buffer.leak(Token(())));
                 mem::forget(buffer);
                 Err(Failed::leaked(error))
             }
@@ -98,15 +98,14 @@ impl<B: Send + 'static, A> Transfer<B, A> {
 
     fn new(InFlight { event, kept }: InFlight, buffer: B) -> Self
     where
-        B: Cargo,
+        B: Owner,
     {
-        let bytes = buffer.cargo_bytes(Token(()));
         let (buffer, watch) = (Some(buffer), TaskWait::default());
         Self {
             event,
             buffer,
-            bytes,
-            park: B::park,
+            give_up: Kept::take_over,
+            leak: B::leak,
             arrive: B::arrive,
             kept,
             watch,
@@ -152,10 +151,14 @@ impl<B: Send + 'static, A> Transfer<B, A> {
             Outcome::Passed => Ok(arrived(buffer, true)),
             Outcome::Dead(error) => Err(Failed::returning(error, arrived(buffer, false))),
             Outcome::Unknown(error) => {
+                let lost = [
+                    (self.leak)(&buffer, Token(())),
+                    mem::take(&mut self.kept).leak(),
+                ];
+                mem::forget(buffer);
                 if let Some(device) = self.event.device() {
-                    device.count_leak(self.bytes.saturating_add(self.kept.bytes));
+                    device.count_leak(lost[0].saturating_add(lost[1]));
                 }
-                mem::forget((buffer, mem::take(&mut self.kept)));
                 Err(Failed::leaked(error))
             }
         }
@@ -187,10 +190,9 @@ impl<B: Send + 'static, A> Future for Transfer<B, A> {
             return Poll::Pending;
         };
         let result = this.conclude(outcome);
-        let kept = mem::take(&mut this.kept);
-        if kept.holds_a_last_owner() {
+        if let Some(device) = this.event.device() {
             // Freeing device memory waits for running kernels, which an executor must not.
-            this.event.drop_elsewhere(kept);
+            device.release_elsewhere(mem::take(&mut this.kept));
         }
         Poll::Ready(result)
     }
@@ -198,15 +200,12 @@ impl<B: Send + 'static, A> Future for Transfer<B, A> {
 
 impl<B: Send + 'static, A> Drop for Transfer<B, A> {
     fn drop(&mut self) {
-        if let Some(mut buffer) = self.buffer.take() {
-            let parking = Parking::of(&mut buffer, self.park);
+        if let Some(buffer) = self.buffer.take() {
             // An awaited event has no buffer to keep.
             if size_of::<B>() > 0 || mem::needs_drop::<B>() {
-                // Apart, so that a pool can take its block back without freeing device memory.
-                self.event.park_as(parking, buffer, self.bytes);
+                (self.give_up)(&mut self.kept, buffer);
             }
-            let (event, kept) = (self.event.clone(), mem::take(&mut self.kept));
-            InFlight { event, kept }.detach();
+            self.event.release_after(mem::take(&mut self.kept));
         }
         // Last, since it runs a waker's destructor, which may panic.
         self.watch.disarm(&self.event);
@@ -220,7 +219,7 @@ impl<B: Send + 'static, A> AsRef<Event> for Transfer<B, A> {
     }
 }
 
-impl_debug!([B: Send + 'static, A] Transfer<B, A>, |this| Transfer { bytes: this.bytes, .. });
+impl_debug!([B: Send + 'static, A] Transfer<B, A>, |this| Transfer { event: this.event, .. });
 
 /// An awaited [`Event`]. It works under any executor, and ends as [`Event::wait`] does.
 #[derive(Debug)]

@@ -1,13 +1,15 @@
 use std::ffi::c_void;
+use std::ptr;
 use std::sync::{Arc, Mutex};
-use std::{mem, ptr};
 
 use super::callback_thread::start_callback_thread;
 use super::lifecycle::Kept;
-use super::overdue::Overdue;
+use super::overdue::{Overdue, Queue};
+use super::release::Report;
 use super::{Event, Outcome, SubmitError, per_thread};
 use crate::device::{Cuda, Device};
 use crate::error::{CudaError, Error, ErrorKind, Failed, Result, with_retries};
+use crate::memory::Owner;
 use crate::os::background;
 use crate::runtime::{EventOptions, RawStream, Runtime};
 use crate::sync::unpoisoned;
@@ -155,7 +157,9 @@ impl Stream {
     pub fn synchronize(&self) -> Result<()> {
         let cuda = self.enter()?;
         match self.mode {
-            WaitMode::Spin if !self.queue.overdue.has(self.raw()) => self.synchronize_in(&cuda),
+            WaitMode::Spin if !self.queue.overdue.has(self.queue.key()) => {
+                self.synchronize_in(&cuda)
+            }
             _ => self.mark(&cuda, false)?.wait(),
         }
     }
@@ -227,12 +231,13 @@ impl Stream {
         self.queue.mark(cuda, options)
     }
 
-    /// Keeps `kept` until the stream has passed all the work that is on it now. It works during a
-    /// capture and in the background too, but not on the per-thread stream.
-    pub(super) fn keep_past_its_work(&self, kept: Kept) {
-        self.queue.overdue.add(self.raw(), kept);
-        if !background::is_on() {
-            self.settle_overdue();
+    /// Keeps `kept` until the stream has passed all the work that is on it now, whatever goes
+    /// wrong. In a capture, in the background and after a failure it is left overdue.
+    pub(super) fn keep_past_its_work(&self, kept: Kept) -> Result<()> {
+        self.queue.overdue.add(self.queue.key(), kept);
+        match background::is_on() {
+            true => Ok(()),
+            false => self.queue.settle_overdue(),
         }
     }
 
@@ -240,7 +245,7 @@ impl Stream {
     pub(super) fn settle_overdue(&self) {
         if self
             .device()
-            .unless_forked(|| self.queue.overdue.has(self.raw()))
+            .unless_forked(|| self.queue.overdue.has(self.queue.key()))
             == Some(true)
         {
             _ = self.queue.settle_overdue();
@@ -311,7 +316,16 @@ unsafe fn check_foreign(device: &Device, raw: RawStream) -> Result<()> {
     Ok(())
 }
 
+impl Owner for StreamHandle {}
+
 impl StreamHandle {
+    fn key(&self) -> Queue {
+        match self.raw {
+            RawStream::PER_THREAD => (self.raw, per_thread::queue_id(&self.device)),
+            raw => (raw, 0),
+        }
+    }
+
     fn mark(&self, cuda: &Cuda<'_>, options: EventOptions) -> Result<Event> {
         let place = |event| {
             // SAFETY: `self` keeps its handle live, and `Event::record` the event's.
@@ -326,7 +340,7 @@ impl StreamHandle {
             Ok((self.id, *recorded))
         };
         self.overdue
-            .settle_at(self.raw, || Event::record(cuda, options, place))
+            .settle_at(self.key(), || Event::record(cuda, options, place))
     }
 
     /// Records an event for what is overdue. On a lost context that needs none.
@@ -340,7 +354,7 @@ impl StreamHandle {
         });
         match Outcome::of(marked.map(drop)) {
             Outcome::Passed => {}
-            Outcome::Dead(_) => drop(self.overdue.take(self.raw)),
+            Outcome::Dead(_) => drop(self.overdue.take(self.key())),
             Outcome::Unknown(error) => return Err(error),
         }
         Ok(())
@@ -353,9 +367,8 @@ impl StreamHandle {
         match (!is_out_of_bounds).then(|| self.settle_overdue()) {
             Some(Ok(())) => {}
             Some(Err(error)) if self.owner.is_none() || error.kind() != ErrorKind::Capturing => {
-                let kept = mem::ManuallyDrop::new(self.overdue.take(self.raw));
-                let bytes = kept.as_ref().map_or(0, |kept| kept.bytes);
-                self.device.report(bytes, &error.with_bytes(bytes));
+                let kept = self.overdue.take(self.key()).unwrap_or_default();
+                drop(Report(self.device.clone(), kept, error));
             }
             _ => {
                 let successor = Self {
@@ -366,9 +379,7 @@ impl StreamHandle {
                     overdue: Arc::default(),
                     owner: self.owner.replace(Mutex::new(Box::new(()))),
                 };
-                let mut kept = Kept::default();
-                kept.add(Arc::new(successor), 0);
-                self.overdue.add(self.raw, kept);
+                self.overdue.add(self.key(), Kept::of(successor));
             }
         }
     }
@@ -380,7 +391,7 @@ impl Drop for StreamHandle {
             return;
         };
         self.owner = owner;
-        if self.overdue.has(self.raw) {
+        if self.overdue.has(self.key()) {
             self.leave_overdue();
         }
         if self.owner.is_none() {

@@ -9,7 +9,7 @@ use super::sealed::{Bind, Token};
 use super::{Event, Stream, WaitMode};
 use crate::device::{Cuda, Device, Lease, Region};
 use crate::error::{Error, ErrorKind, Result, with_retries};
-use crate::memory::{DeviceView, Pinned};
+use crate::memory::{DeviceView, Hold, Pinned};
 use crate::trace::impl_debug;
 
 use crate::runtime::{Direction, RawStream, Runtime, Status};
@@ -98,8 +98,8 @@ impl<'a> Submission<'a> {
     }
 
     /// Keeps `owner` alive until the work has ended.
-    pub(crate) fn keep(&mut self, owner: Arc<dyn Send + Sync>, bytes: usize) {
-        self.kept.add(owner, bytes);
+    pub(crate) fn keep(&mut self, owner: Arc<dyn Hold>) {
+        self.kept.add(owner);
     }
 
     /// Makes room to [`keep`](Self::keep) this many more owners.
@@ -124,7 +124,7 @@ impl<'a> Submission<'a> {
                 let raw = self.stream.raw();
                 backing.order_before(self.cuda()?, raw)?;
             }
-            self.keep(memory.clone(), memory.bytes);
+            self.keep(memory.clone());
         }
         Ok(view.device_address() as usize)
     }
@@ -326,11 +326,11 @@ impl<'a> Submission<'a> {
             return SubmitError::Settled(failure.or_abort());
         }
         if let SubmitError::Unsettled(error) = &failure {
-            self.device().count_leak(self.kept.bytes);
+            self.device().count_leak(mem::take(&mut self.kept).leak());
             if let Some(lease) = &self.lease {
                 lease.enqueued(Arc::new(error.clone()));
             }
-            mem::forget((self.lease.take(), mem::take(&mut self.kept)));
+            mem::forget(self.lease.take());
         }
         failure
     }

@@ -31,6 +31,7 @@ pub const OPERATIONS: &[Operation] = operations! {
         cross_threads,
         split_a_buffer,
         lend,
+        free_after,
         pool_grows_and_trims,
         pool_waits,
         build_a_stager,

@@ -191,6 +191,15 @@ pub fn lend(run: &Run) -> Result<()> {
     })
 }
 
+pub fn free_after(run: &Run) -> Result<()> {
+    let stream = Stream::new(&run.gpu)?;
+    run.attempt(|| {
+        let mut host = pinned(run)?;
+        let launched = fill_later(run, &stream, host.as_mut_ptr().expose_provenance() as u64);
+        host.free_after(&stream).and(launched)
+    })
+}
+
 /// Queues a kernel that writes sevens over `LEN` bytes that were lent to `stream`.
 pub fn fill_later(run: &Run, stream: &Stream, address: u64) -> Result<()> {
     let start = address as usize;

@@ -22,7 +22,6 @@ use crate::harness::Outcome;
 cases![
     both(both_sides_live_until_the_stream_has_passed),
     both(a_repeated_copy_keeps_its_sides_until_its_last_turn),
-    sim(a_loop_of_copies_keeps_one_event_for_each),
     both(each_replay_copies_what_the_view_holds_then).own_process(),
     both(pieces_replay_by_every_method).own_process(),
     sim(pieces_replay_by_every_method_at_other_addresses)
@@ -77,16 +76,6 @@ fn a_repeated_copy_keeps_its_sides_until_its_last_turn(rig: &Rig) -> Outcome {
     sides.expect_released(rig);
     assert!(!first.timed_out() && !second.timed_out());
     Ok(data::compare(&output.to_vec(), &values())?)
-}
-
-fn a_loop_of_copies_keeps_one_event_for_each(rig: &Rig) -> Outcome {
-    let (stream, output) = start(rig)?;
-    let work = Sides::default().round_trip(rig, &stream, &output)?;
-    let _hold = rig.hold(&stream)?;
-    (0..200).try_for_each(|_| work.clone()())?;
-    // Two that wait, one that takes over, and those that the watcher is polling.
-    assert!(sim(rig).report().events <= 5);
-    Ok(())
 }
 
 fn each_replay_copies_what_the_view_holds_then(rig: &Rig) -> Outcome {

@@ -8,6 +8,7 @@ pub mod lending;
 pub mod owned;
 pub mod per_thread;
 pub mod raw_events;
+pub mod releasing;
 pub mod scopes;
 mod sides;
 pub mod stream_ordered;

@@ -73,7 +73,7 @@ fn freeing_stream(cuda: &Cuda<'_>) -> Result<RawStream> {
 
 /// Makes `slice` free itself on a stream of ours, at once when it is dropped. So it must be kept
 /// until all of its uses have ended. It stays as it is if CUDA no longer works.
-pub(super) fn move_to_our_stream<T>(slice: &mut CudaSlice<T>) -> Option<()> {
+pub(super) fn move_to_our_stream<T>(slice: &mut CudaSlice<T>) -> Option<Device> {
     let device = Device::from_cudarc(slice.context()).ok()?;
     let cuda = with_retries(|| device.enter()).ok()?;
     let home = Arc::clone(slice.stream());
@@ -99,5 +99,5 @@ pub(super) fn move_to_our_stream<T>(slice: &mut CudaSlice<T>) -> Option<()> {
     } else {
         mem::forget(old);
     }
-    Some(())
+    Some(device.clone())
 }

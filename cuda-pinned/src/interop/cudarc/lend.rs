@@ -12,8 +12,8 @@ use super::handles::home_beside;
 use super::ordering;
 use super::slices::{Pointer, Slice};
 use crate::error::Result;
-use crate::transfer::sealed::{Cargo, Token};
-use crate::transfer::{Lend, Loan, Parking, Submission, impl_cargo};
+use crate::memory::{Foreign, GivenUp, Owner, Token};
+use crate::transfer::{Lend, Loan, Submission};
 
 fn loan<M>(
     submission: &mut Submission<'_>,
@@ -40,21 +40,24 @@ fn describe<T>(slice: &CudaSlice<T>, writable: bool) -> (Arc<CudaStream>, Loan) 
     (Arc::clone(slice.stream()), loan)
 }
 
-impl<T> Cargo for CudaSlice<T> {
-    fn cargo_bytes(&self, _: Token) -> usize {
+impl<T> Owner for CudaSlice<T> {
+    fn leak(&self, _: Token) -> usize {
         self.num_bytes()
     }
 
-    fn park(&mut self, parking: &mut Parking) {
-        move_to_our_stream(self);
-        parking.add_unpooled();
-        parking.needs_context = true;
+    fn give_up(mut self, holds: &mut GivenUp<'_>)
+    where
+        Self: 'static,
+    {
+        match move_to_our_stream(&mut self) {
+            Some(device) => holds.add(Foreign {
+                device,
+                bytes: self.num_bytes(),
+                value: Some(self),
+            }),
+            None => holds.add(self),
+        }
     }
-}
-
-impl_cargo! {
-    [T] &CudaSlice<T>: |_, _| 0;
-    [T] &mut CudaSlice<T>: |_, _| 0;
 }
 
 impl<T> Lend for CudaSlice<T> {
@@ -69,6 +72,9 @@ impl<T> Lend for CudaSlice<T> {
         )
     }
 }
+
+impl<T> Owner for &mut CudaSlice<T> {}
+impl<T> Owner for &CudaSlice<T> {}
 
 impl<T> Lend for &mut CudaSlice<T> {
     type Loan = Loan;

@@ -9,9 +9,10 @@ use super::abi::{Deleter, Header, Legacy, VERSION, Versioned};
 use super::{Abi, DataType, DeviceType, Element, Tensor, geometry};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Failed, Result};
+use crate::memory::{Owner, Token};
 use crate::sync::contain;
 use crate::transfer::HostDestination;
-use crate::transfer::sealed::{Cargo, Token};
+use crate::transfer::Kept;
 
 /// How to present pinned memory as a [`Tensor`]. By default: versioned, `kDLCPU`, and all of the
 /// memory in one dimension.
@@ -250,12 +251,12 @@ struct Exported<B> {
 
 /// # Safety
 /// `managed` is null, or a leaked `Box<Exported<B>>` that is not used again.
-unsafe extern "C" fn delete<B: Cargo + Send + 'static>(managed: *mut c_void) {
+unsafe extern "C" fn delete<B: Owner + Send + 'static>(managed: *mut c_void) {
     if managed.is_null() {
         return;
     }
     // SAFETY: the caller gives the box back.
     let exported = unsafe { Box::from_raw(managed.cast::<Exported<B>>()) };
     let Exported { device, buffer, .. } = *exported;
-    contain(move || device.release_elsewhere(buffer));
+    contain(move || device.release_elsewhere(Kept::of(buffer)));
 }

@@ -9,10 +9,8 @@ use super::{Element, Tensor};
 use crate::error::{Failed, Result};
 use crate::memory::{Access, Exclusive, Registered, Shared, StableMemory};
 use crate::trace::impl_debug;
-use crate::transfer::sealed::{Cargo, Host, HostMut, Token};
-use crate::transfer::{
-    HostDestination, HostSource, Lend, Loan, Submission, impl_cargo, impl_host, impl_lend,
-};
+use crate::transfer::sealed::{Host, HostMut, Token};
+use crate::transfer::{HostDestination, HostSource, Lend, Loan, Submission, impl_host, impl_lend};
 
 /// A tensor, as the owner of its elements.
 pub(super) struct Held<T, A> {
@@ -114,10 +112,7 @@ impl<T: Element> AsMut<[T]> for Imported<T, Exclusive> {
 impl_debug!([T: Element, A: Access] Imported<T, A>, |this|
     Imported { ptr: this.as_ptr(), shape: this.shape });
 
-impl_cargo! {
-    [T: Element, A: Access] Imported<T, A>: |this, token| this.memory.cargo_bytes(token);
-    [T: Element, A: Access] Arc<Imported<T, A>>: |this, token| this.memory.cargo_bytes(token);
-}
+crate::memory::forward_owner!([T: Element, A: Access] Imported<T, A> => memory;);
 
 impl_host!([T: Element, A: Access] Host<T> for Imported<T, A>: Self::as_ref);
 impl_host!([T: Element] HostMut<T> for Imported<T, Exclusive>: Self::as_mut);

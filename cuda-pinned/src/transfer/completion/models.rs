@@ -10,7 +10,7 @@ use loom::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use loom::sync::mpsc::{Receiver, Sender, channel};
 use loom::thread;
 
-use super::completion::{Completion, Deferred, Fence};
+use super::{Completion, Deferred, Fence};
 
 const FAULTED: u64 = u64::MAX;
 const WATCHER: &str = "cuda-pinned-watch";
@@ -65,6 +65,12 @@ impl Point {
 }
 
 impl Fence for Point {
+    type Load = Option<Deferred>;
+
+    fn unload(&self, load: &mut Self::Load, release: impl FnMut(Deferred)) {
+        load.take().into_iter().for_each(release);
+    }
+
     fn place(&self) -> (u64, u64) {
         (self.stream, self.number)
     }
@@ -139,7 +145,7 @@ fn task(fence: &Point) -> (Waker, Receiver<()>) {
 fn park(completion: &Arc<Completion<Point>>, fence: &Point, group: Option<usize>) -> Receiver<()> {
     let (probe, dropped) = Probe::new(fence, true);
     let value = Box::new(probe);
-    completion.release_at(fence, Deferred { group, value });
+    completion.release_at(fence, Some(Deferred { group, value }));
     dropped
 }
 
@@ -312,8 +318,12 @@ fn a_destructor_that_depends_on_a_later_load_is_served() {
             dropped.recv().unwrap();
             done.send(()).unwrap();
         });
-        completion.release_soon(&fence, Box::new(waits));
-        completion.release_soon(&fence, Box::new(probe));
+        for value in [
+            Box::new(waits) as Box<dyn std::any::Any + Send>,
+            Box::new(probe),
+        ] {
+            completion.release_unfenced(Deferred { group: None, value }, &|| true);
+        }
         served.recv().unwrap();
     });
 }

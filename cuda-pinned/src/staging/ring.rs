@@ -1,24 +1,20 @@
 //! A ring that producers fill in place.
 
-mod slots;
-
+use std::alloc::Layout;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
 use std::time::Duration;
-use std::{ptr, slice};
 
 use bytemuck::Pod;
-use slots::{Slots, TakenSlot};
 
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Failed, Result};
-use crate::memory::{AllocOptions, layout_of};
+use crate::memory::{AllocOptions, PinnedBuf, Token, layout_of};
 use crate::os::{SMALL_PAGE, backoff::Backoff};
+use crate::pool::Pool;
 use crate::runtime::Direction;
 use crate::trace::impl_debug;
-use crate::transfer::sealed::Token;
-use crate::transfer::{DeviceDestination, Event, Stream, Submission};
+use crate::transfer::{DeviceDestination, Event, Stream, Transfer, Upload};
 
 /// Pinned slots that a decoder or a reader fills in place, so that nothing is copied on the host.
 ///
@@ -39,8 +35,10 @@ use crate::transfer::{DeviceDestination, Event, Stream, Submission};
 /// # Ok::<(), cuda_pinned::Error>(())
 /// ```
 pub struct Ring<T> {
-    slots: Arc<Slots>,
-    slot_len: usize,
+    pool: Pool,
+    slots: usize,
+    /// The size of a slot's elements, and its alignment.
+    slot: Layout,
     element: PhantomData<fn() -> T>,
 }
 
@@ -73,16 +71,20 @@ impl<T: Pod> Ring<T> {
             );
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
-        let slot = options.aligned(slot)?.align_to(SMALL_PAGE).map_err(|_| {
-            Error::new(
-                ErrorKind::TooLarge,
-                format!("a slot of {slot_len} elements is too large"),
-            )
-        })?;
-        let slots = Slots::new(device, slots, slot, options)?;
+        let too_large = || {
+            let message = format!("{slots} slots of {slot_len} elements overflow a size");
+            Error::new(ErrorKind::TooLarge, message)
+        };
+        let slot = options
+            .aligned(slot)?
+            .align_to(SMALL_PAGE)
+            .map_err(|_| too_large())?;
+        let bytes = slot.pad_to_align().size().checked_mul(slots);
+        let all = bytes.and_then(|bytes| Layout::from_size_align(bytes, slot.align()).ok());
         Ok(Self {
+            pool: Pool::fixed(device, all.ok_or_else(too_large)?, options)?,
             slots,
-            slot_len,
+            slot,
             element: PhantomData,
         })
     }
@@ -100,17 +102,25 @@ impl<T: Pod> Ring<T> {
     /// # Errors
     /// As [`acquire`](Self::acquire), and [`ErrorKind::TimedOut`].
     pub fn acquire_timeout(&self, timeout: Duration) -> Result<Slot<T>> {
-        let mut backoff = Backoff::new();
+        // It polls, since a pool's waiters hear of a finished copy only within a millisecond.
+        let (mut backoff, count) = (Backoff::new(), self.slots);
         loop {
-            if let Some(taken) = self.slots.take()? {
-                return Ok(Slot {
-                    taken,
-                    len: self.slot_len,
-                    element: PhantomData,
-                });
+            match self
+                .pool
+                .request(self.slot.size())
+                .align(self.slot.align())
+                .now()
+            {
+                Ok(room) => return Ok(Slot(room.dirty(), PhantomData)),
+                Err(error) if error.kind() != ErrorKind::PoolFull => return Err(error),
+                Err(_) if self.pool.lost_blocks() == count => {
+                    let message =
+                        format!("all {count} slots were leaked, since CUDA keeps failing");
+                    return Err(Error::new(ErrorKind::Cuda, message));
+                }
+                Err(_) => {}
             }
             if backoff.waited() >= timeout {
-                let count = self.slots.count();
                 let message = format!("all {count} slots were still in use after {timeout:?}");
                 return Err(Error::new(ErrorKind::TimedOut, message));
             }
@@ -122,20 +132,16 @@ impl<T: Pod> Ring<T> {
 impl<T> Clone for Ring<T> {
     fn clone(&self) -> Self {
         Self {
-            slots: Arc::clone(&self.slots),
+            pool: self.pool.clone(),
             ..*self
         }
     }
 }
 
-impl_debug!([T] Ring<T>, |this| "Ring({} slots of {} elements)", this.slots.count(), this.slot_len);
+impl_debug!([T] Ring<T>, |this| "Ring({} slots of {} elements)", this.slots, this.slot.size() / size_of::<T>());
 
 /// One slot of a [`Ring`]. It derefs to a slice, and goes back to the ring if it is dropped.
-pub struct Slot<T> {
-    taken: TakenSlot,
-    len: usize,
-    element: PhantomData<T>,
-}
+pub struct Slot<T>(PinnedBuf<u8>, PhantomData<T>);
 
 impl<T: Pod> Slot<T> {
     /// Starts uploading as many leading elements as `destination` has, and returns the event at
@@ -149,40 +155,21 @@ impl<T: Pod> Slot<T> {
         stream: &Stream,
         destination: impl DeviceDestination<T>,
     ) -> Result<Event, Failed<Self>> {
-        let mut submission = Submission::new(stream);
-        let wanted = destination.elements(Token(()));
-        let enqueued = match self.get(..wanted) {
-            // SAFETY: below, the slot is kept until the copy has ended, or is lost.
-            Some(filled) => unsafe { submission.copy_slice(Direction::Up, filled, destination) },
-            None => {
+        let (wanted, len) = (destination.elements(Token(())), self.len());
+        let started = Transfer::start(stream, self.0, |submission, bytes| {
+            let Some(filled) = bytemuck::cast_slice::<u8, T>(bytes).get(..wanted) else {
                 let message = format!(
-                    "the device side has {wanted} elements and the slot {}; slice the device side",
-                    self.len
+                    "the device side has {wanted} elements and the slot {len}; slice the device side"
                 );
-                Err(Error::new(ErrorKind::OutOfBounds, message))
-            }
-        };
-        let Self {
-            taken,
-            len,
-            element,
-        } = self;
-        match taken.submitted(submission.finish(enqueued)) {
-            Ok((taken, in_flight)) => {
-                let event = in_flight.event.clone();
-                taken.free_after(event.clone());
-                in_flight.detach();
-                Ok(event)
-            }
-            Err((Some(taken), error)) => Err(Failed::returning(
-                error,
-                Self {
-                    taken,
-                    len,
-                    element,
-                },
-            )),
-            Err((None, error)) => Err(Failed::leaked(error)),
+                return Err(Error::new(ErrorKind::OutOfBounds, message));
+            };
+            // SAFETY: the transfer owns the slot until the copy has ended.
+            unsafe { submission.copy_slice(Direction::Up, filled, destination) }
+        });
+        match started.map_err(Failed::into_parts) {
+            Ok(upload) => Ok(Upload::as_ref(&upload).clone()),
+            Err((error, Some(bytes))) => Err(Failed::returning(error, Self(bytes, PhantomData))),
+            Err((error, None)) => Err(Failed::leaked(error)),
         }
     }
 }
@@ -191,19 +178,13 @@ impl<T: Pod> Deref for Slot<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: the slot has room for `len` aligned elements, and this ring has held nothing
-        // but zeroes and `T`s.
-        unsafe {
-            slice::from_raw_parts(ptr::with_exposed_provenance(self.taken.address()), self.len)
-        }
+        bytemuck::cast_slice(&self.0)
     }
 }
 
 impl<T: Pod> DerefMut for Slot<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        let elements = ptr::with_exposed_provenance_mut(self.taken.address());
-        // SAFETY: as in `deref`, and a taken slot is in no one else's hands and not in flight.
-        unsafe { slice::from_raw_parts_mut(elements, self.len) }
+        bytemuck::cast_slice_mut(&mut self.0)
     }
 }
 
@@ -219,4 +200,4 @@ impl<T: Pod> AsMut<[T]> for Slot<T> {
     }
 }
 
-impl_debug!([T] Slot<T>, |this| "Slot({} elements)", this.len);
+impl_debug!([T] Slot<T>, |this| "Slot({} elements)", this.0.len() / size_of::<T>());
