@@ -189,19 +189,12 @@ impl<'a> Checked<'a> {
     /// [`fit`]: Self::fit
     pub fn require_disjoint(&self, side: Side) -> Result<()> {
         let overlap = self.sides[side as usize].overlap.get_or_init(|| {
-            if self.count == 0
-                || self.usage(side).ascending
-                || self.marks_apart(side)
-                || self.sorts_apart(side)
-            {
-                return None;
+            let apart = self.count == 0 || self.usage(side).ascending || self.marks_apart(side);
+            if apart {
+                None
+            } else {
+                self.sorted_overlap(side)
             }
-            // Puts the buffers far apart on one line.
-            self.overlap(|piece| {
-                let Position { index, offset } = side.of(piece);
-                let start = (index as u128) << usize::BITS | offset as u128;
-                start..start + piece.len as u128
-            })
         });
         overlap.map_or(Ok(()), |pair| Err(overlapping(pair, side.buffer())))
     }
@@ -229,29 +222,12 @@ impl<'a> Checked<'a> {
         })
     }
 
-    /// The next quickest way: it sorts plain words, each a piece's start and its number. Also
-    /// `false` if those do not fit in a word.
-    fn sorts_apart(&self, side: Side) -> bool {
-        let bits = self.all.len().ilog2() + 1;
-        // The buffers are laid end to end.
-        let mut total = 0u64;
-        let bases = Vec::from_iter(self.usage(side).spans.iter().map(|span| {
-            let base = total;
-            total = total.saturating_add(span.end as u64);
-            base
-        }));
-        if total.leading_zeros() < bits {
-            return false;
-        }
-        let mut words = Vec::with_capacity(self.count);
-        words.extend(self.numbered().map(|(number, piece)| {
+    /// For any offsets, by putting the buffers far apart on one line.
+    fn sorted_overlap(&self, side: Side) -> Option<[usize; 2]> {
+        self.overlap(|piece| {
             let Position { index, offset } = side.of(piece);
-            (bases[index] + offset as u64) << bits | number as u64
-        }));
-        words.sort_unstable();
-        words.windows(2).all(|pair| {
-            let len = self.all[(pair[0] & ((1 << bits) - 1)) as usize].len;
-            (pair[0] >> bits) + len as u64 <= pair[1] >> bits
+            let start = (index as u128) << usize::BITS | offset as u128;
+            start..start + piece.len as u128
         })
     }
 
@@ -402,7 +378,11 @@ mod tests {
                 assert_eq!(pieces.marks_apart(Side::Host), apart, "{all:?}");
                 outcomes[usize::from(apart)] += 1;
             }
-            assert_eq!(pieces.sorts_apart(Side::Host), apart, "{all:?}");
+            assert_eq!(
+                pieces.sorted_overlap(Side::Host).is_none(),
+                apart,
+                "{all:?}"
+            );
         }
         assert!(outcomes.iter().all(|&n| n > 100), "{outcomes:?}");
     }

@@ -55,37 +55,6 @@ mod arch {
                 );
             }
         }
-        // AMD's Zen 3 and 4 run `rep movsb` a byte at a time if the destination is just ahead of
-        // the source within a page, as a large `Vec` is of a pinned buffer.
-        if bytes >= 64 && (1..64).contains(&(to.wrapping_sub(from) % 4096)) {
-            // SAFETY: each turn copies 64 bytes that lie within the caller's ranges.
-            unsafe {
-                asm!(
-                    "2:",
-                    "movups {a}, [{from}]",
-                    "movups {b}, [{from} + 16]",
-                    "movups {c}, [{from} + 32]",
-                    "movups {d}, [{from} + 48]",
-                    "movups [{to}], {a}",
-                    "movups [{to} + 16], {b}",
-                    "movups [{to} + 32], {c}",
-                    "movups [{to} + 48], {d}",
-                    "add {from}, 64",
-                    "add {to}, 64",
-                    "sub {bytes}, 64",
-                    "cmp {bytes}, 64",
-                    "jae 2b",
-                    from = inout(reg) from,
-                    to = inout(reg) to,
-                    bytes = inout(reg) bytes,
-                    a = out(xmm_reg) _,
-                    b = out(xmm_reg) _,
-                    c = out(xmm_reg) _,
-                    d = out(xmm_reg) _,
-                    options(nostack),
-                );
-            }
-        }
         // SAFETY: it copies what is left of the caller's ranges. The direction flag is clear on
         // entry to inline assembly.
         unsafe {
