@@ -64,6 +64,7 @@ pub mod gather;
 pub mod image;
 mod interop;
 // Only rustdoc follows the `docs` symlink, so a checkout without symlinks still builds.
+mod kernels;
 #[cfg(doc)]
 pub mod manual;
 mod memory;

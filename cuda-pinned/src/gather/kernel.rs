@@ -1,17 +1,12 @@
-//! Loading the kernel, once for each device.
-#![forbid(unsafe_code)]
+//! The gather kernel, which a device can do without.
 
-use std::sync::Mutex;
-
-use crate::device::{Cuda, Device};
+use super::options::Options;
+use super::table::{Located, for_each_launch};
+use crate::device::Device;
 use crate::error::Result;
-use crate::runtime::gather::RawKernel;
-use crate::sync::unpoisoned;
-use crate::trace::event;
-
-/// What a device's last attempt to load gave.
-#[derive(Default)]
-struct Attempt(Mutex<Option<Result<RawKernel>>>);
+use crate::runtime::Direction;
+use crate::runtime::kernels::{Functions, Module};
+use crate::transfer::Submission;
 
 /// Loads the kernel for `device` now, unless it is loaded.
 ///
@@ -22,35 +17,36 @@ struct Attempt(Mutex<Option<Result<RawKernel>>>);
 /// Why the driver refuses the kernel. Pieces then move by the other [`Method`](super::Method)s,
 /// and nothing but this function tries again.
 pub fn load_kernel(device: &Device) -> Result<()> {
-    load(&device.enter()?, true).map(drop)
+    device.enter()?.load(Module::Gather, true).map(drop)
 }
 
 /// The kernel, or `None` if it does not load.
-pub(super) fn available(cuda: &Cuda<'_>) -> Result<Option<RawKernel>> {
-    match load(cuda, false) {
+pub(super) fn available(submission: &mut Submission<'_>) -> Result<Option<Functions>> {
+    match submission.cuda()?.load(Module::Gather, false) {
         Err(error) if error.ends_all_work() => Err(error),
         loaded => Ok(loaded.ok()),
     }
 }
 
-fn load(cuda: &Cuda<'_>, retry: bool) -> Result<RawKernel> {
-    let device = cuda.device();
-    let kept = device.extension::<Attempt>();
-    let mut attempt = unpoisoned(kept.0.lock());
-    attempt.take_if(|last| retry && last.is_err());
-    if let Some(last) = &*attempt {
-        return last.clone();
-    }
-    let loaded = cuda.call("cuModuleLoadData", |rt| rt.load_gather_kernel());
-    *attempt = Some(loaded.clone());
-    drop(attempt);
-    if let Err(error) = &loaded {
-        event!(
-            WARN,
-            device,
-            "falling back on gathering without the kernel",
-            error = error.to_string()
-        );
-    }
-    loaded
+/// Has the kernel copy `pieces`. Returns `false`, with nothing enqueued, if it does not load.
+///
+/// # Safety
+/// Each piece's host address is the device's own for pinned memory. Both sides stay alive, and as
+/// the direction needs, until the work ends. No two pieces write the same byte.
+pub(crate) unsafe fn launch_kernel(
+    submission: &mut Submission<'_>,
+    direction: Direction,
+    pieces: impl Iterator<Item = Located>,
+) -> Result<bool> {
+    let Some(kernel) = available(submission)? else {
+        return Ok(false);
+    };
+    // SAFETY: the caller's promise.
+    for_each_launch(
+        pieces,
+        direction,
+        &Options::default(),
+        |launch, bytes| unsafe { submission.launch(kernel, launch, bytes) },
+    )?;
+    Ok(true)
 }

@@ -30,7 +30,6 @@ mod calls;
 mod check;
 mod enqueue;
 mod kernel;
-mod launch;
 mod options;
 mod piece;
 mod plan;
@@ -39,8 +38,8 @@ mod run;
 mod seams;
 mod table;
 
+pub(crate) use kernel::launch_kernel;
 pub use kernel::load_kernel;
-pub(crate) use launch::launch_kernel;
 pub use options::Method;
 pub use piece::Piece;
 pub use plan::{Pieces, Plan};

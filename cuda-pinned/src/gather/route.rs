@@ -5,7 +5,8 @@ use super::kernel;
 use super::options::{Method, Options};
 use super::plan::PlanRef;
 use crate::error::Result;
-use crate::runtime::gather::{LANES, RawKernel, TILE};
+use crate::runtime::gather::{LANES, TILE};
+use crate::runtime::kernels::Functions;
 use crate::transfer::Submission;
 
 /// From this mean size of a piece, the copy engines are used. `bench gather` on an H200 (PCIe 5),
@@ -32,7 +33,7 @@ impl PlanRef<'_> {
 
 /// A method that is ready to run.
 pub(super) enum Route {
-    Kernel(RawKernel),
+    Kernel(Functions),
     Batch,
     Loop,
 }
@@ -48,7 +49,7 @@ impl Route {
         });
         if wanted == Method::Kernel
             && options.max_blocks > 0
-            && let Some(kernel) = kernel::available(submission.cuda()?)?
+            && let Some(kernel) = kernel::available(submission)?
         {
             return Ok(Self::Kernel(kernel));
         }

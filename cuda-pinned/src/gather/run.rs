@@ -212,9 +212,7 @@ impl PlanRef<'_> {
                 for_each_launch(pieces, direction, &self.options, |launch, bytes| {
                     // SAFETY: each piece lies in bound device memory and in a pin that the device
                     // reaches, for which the caller vouches. No two write the same byte.
-                    submission.enqueue("cuLaunchKernel", bytes, |rt, stream| unsafe {
-                        rt.launch_gather(kernel, launch, stream)
-                    })
+                    unsafe { submission.launch(kernel, launch, bytes) }
                 })
             }
             // Unlike a plain copy, a batch takes the addresses at which the device sees the memory.

@@ -1,4 +1,4 @@
-//! Packing pieces into the kernel's tables.
+//! Putting pieces into the kernel's tables.
 //!
 //! A table travels as the kernel's parameter, so no memory has to outlive the launch, and the GPU
 //! copies the pieces of one table while the CPU fills the next.
@@ -7,7 +7,8 @@
 use super::options::Options;
 use crate::error::Result;
 use crate::runtime::Direction;
-use crate::runtime::gather::{Entry, LANES, LARGE_TABLE, LINE, Launch, SMALL_TABLE, TILE};
+use crate::runtime::gather::{Entry, LANES, LARGE_TABLE, LINE, SMALL_TABLE, TILE};
+use crate::runtime::kernels::{Arguments, Launch};
 
 /// Longer pieces are split, so that the kernel can count in 32 bits.
 const MAX_ENTRY: usize = 1 << 30;
@@ -39,8 +40,8 @@ pub(super) fn for_each_launch(
         // The kernel numbers its threads in 32 bits.
         let blocks = blocks.min(options.max_blocks).min(u32::MAX / threads);
         let table = Launch {
+            arguments: Arguments::Gather(entries),
             direction,
-            entries,
             blocks,
             threads,
         };
@@ -94,7 +95,11 @@ mod tests {
         });
         let mut seen = Vec::new();
         for_each_launch(pieces, Direction::Up, &plan.options, |launch, _| {
-            seen.push((launch.entries.to_vec(), launch.blocks));
+            match launch.arguments {
+                Arguments::Gather(entries) => seen.push((entries.to_vec(), launch.blocks)),
+                #[cfg(feature = "packed")]
+                Arguments::Packed(_) => unreachable!(),
+            }
             Ok(())
         })
         .unwrap();

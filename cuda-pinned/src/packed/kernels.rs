@@ -1,19 +1,19 @@
-//! What is kept for each device: the kernels, the cap on their blocks, and their cursors.
+//! What is kept for each device: the cap on the kernels' blocks, and their cursors.
 #![forbid(unsafe_code)]
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use crate::device::{Cuda, Device};
+use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
-use crate::runtime::packed::{CURSORS, RawKernels};
+use crate::runtime::kernels::Module;
+use crate::runtime::packed::CURSORS;
 use crate::sync::unpoisoned;
 
 /// As for the gather kernel. `bench packed --set blocks=...` compares others.
 const DEFAULT_BLOCKS: u32 = 64;
 
 pub(super) struct Kernels {
-    loaded: Mutex<Option<RawKernels>>,
     max_blocks: AtomicU32,
     free_cursors: Mutex<Vec<u16>>,
 }
@@ -21,7 +21,6 @@ pub(super) struct Kernels {
 impl Default for Kernels {
     fn default() -> Self {
         Self {
-            loaded: Mutex::new(None),
             max_blocks: AtomicU32::new(DEFAULT_BLOCKS),
             free_cursors: Mutex::new((0..CURSORS as u16).collect()),
         }
@@ -32,17 +31,6 @@ impl Kernels {
     pub fn of(device: &Device) -> Result<Arc<Self>> {
         device.refuse_if_forked()?;
         Ok(device.extension())
-    }
-
-    pub fn load(&self, cuda: &Cuda<'_>) -> Result<RawKernels> {
-        let mut loaded = unpoisoned(self.loaded.lock());
-        match *loaded {
-            Some(kernels) => Ok(kernels),
-            None => {
-                let kernels = cuda.call("cuModuleLoadData", |rt| rt.load_packing_kernels())?;
-                Ok(*loaded.insert(kernels))
-            }
-        }
     }
 
     pub fn max_blocks(&self) -> u32 {
@@ -101,7 +89,7 @@ impl Drop for Cursor {
 /// # Errors
 /// Why the driver refuses them. They need a driver for CUDA 12.1, and compute capability 7.5.
 pub fn load_kernels(device: &Device) -> Result<()> {
-    Kernels::of(device)?.load(&device.enter()?).map(drop)
+    device.enter()?.load(Module::Packed, true).map(drop)
 }
 
 /// Caps the thread blocks of each later packed transfer on `device`, and returns the old cap.

@@ -4,7 +4,8 @@ use super::kernels::Kernels;
 use super::{Format, Packed, table_bytes};
 use crate::error::{Error, ErrorKind, Result};
 use crate::runtime::Direction;
-use crate::runtime::packed::{Job, LINE, TABLE, TILE};
+use crate::runtime::kernels::{Arguments, Launch, Module};
+use crate::runtime::packed::{LINE, TABLE, THREADS, TILE, Tiles};
 use crate::transfer::Submission;
 use crate::transfer::sealed::Bind;
 
@@ -97,9 +98,9 @@ impl<'a> Blocks<'a> {
         }
         let state = Kernels::of(submission.device())?;
         let pin = submission.require_pinned((host, packed.pinned_bytes()), direction)?;
-        let kernels = state.load(submission.cuda()?)?;
+        let kernels = submission.cuda()?.load(Module::Packed, true)?;
         let (entries, table) = (pin.device_address(host), table_bytes(self.bytes));
-        let mut job = Job {
+        let mut args = Tiles {
             entries: entries as u64,
             data: (entries + table) as u64,
             device: view.bind(submission)? as u64,
@@ -115,25 +116,28 @@ impl<'a> Blocks<'a> {
             places: [0; TABLE],
         };
         let tiles = self.bytes.div_ceil(TILE);
-        while (job.end_tile as usize) < tiles {
+        while (args.end_tile as usize) < tiles {
             // As many whole tiles as one table of blocks covers.
-            let first = job.end_tile as usize * TILE / self.block_bytes;
+            let first = args.end_tile as usize * TILE / self.block_bytes;
             let end = match first + TABLE {
                 past if past < self.indices.len() => past * self.block_bytes / TILE,
                 _ => tiles,
             };
-            for (place, &index) in job.places.iter_mut().zip(&self.indices[first..]) {
+            for (place, &index) in args.places.iter_mut().zip(&self.indices[first..]) {
                 *place = index as u32;
             }
-            (job.first_piece, job.first_tile) = (first as u64, job.end_tile);
-            job.end_tile = end as u32;
-            let blocks = state.max_blocks().min(job.end_tile - job.first_tile);
-            // SAFETY: the blocks lie in bound device memory, and the job's entries and lines in
+            (args.first_piece, args.first_tile) = (first as u64, args.end_tile);
+            args.end_tile = end as u32;
+            let launch = Launch {
+                arguments: Arguments::Packed(&args),
+                direction,
+                blocks: state.max_blocks().min(args.end_tile - args.first_tile),
+                threads: THREADS as u32,
+            };
+            // SAFETY: the blocks lie in bound device memory, and the entries and lines in
             // `packed`, which the device reaches and for which the caller vouches.
-            let launched = submission.enqueue("cuLaunchKernel", self.bytes, |rt, stream| unsafe {
-                rt.launch_packing(kernels, direction, &job, blocks, stream)
-            });
-            launched.inspect_err(|_| *cut_short = job.first_tile > 0 || end < tiles)?;
+            let launched = unsafe { submission.launch(kernels, launch, self.bytes) };
+            launched.inspect_err(|_| *cut_short = args.first_tile > 0 || end < tiles)?;
         }
         Ok(())
     }

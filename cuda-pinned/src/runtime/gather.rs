@@ -1,6 +1,6 @@
-//! The calls that move many pieces at once, and the interface of `kernels/gather.cu`.
+//! The batch copy, and the interface of `kernels/gather.cu`.
 
-use super::{Direction, RawStream, Status};
+use super::{RawStream, Status};
 
 /// The tiles of a piece are counted from the start of the host line that it begins in.
 pub(crate) const LINE: usize = 128;
@@ -25,36 +25,8 @@ pub(crate) struct Entry {
     pub tiles_end: u32,
 }
 
-/// The `CUfunction` for each size of table.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct RawKernel {
-    pub tiny: usize,
-    pub small: usize,
-    pub large: usize,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Launch<'a> {
-    pub direction: Direction,
-    /// From 1 to [`LARGE_TABLE`] of them.
-    pub entries: &'a [Entry],
-    pub blocks: u32,
-    /// A multiple of [`LANES`], up to `MAX_THREADS`.
-    pub threads: u32,
-}
-
 /// Part of [`Runtime`](super::Runtime), under the same terms.
-pub(crate) trait GatherCalls {
-    /// `cuModuleLoadData` and `cuModuleGetFunction`. The module is never unloaded.
-    fn load_gather_kernel(&self) -> Status<RawKernel>;
-    /// `cuLaunchKernel`. The table is copied before it returns.
-    unsafe fn launch_gather(
-        &self,
-        kernel: RawKernel,
-        launch: Launch<'_>,
-        stream: RawStream,
-    ) -> Status;
-
+pub(crate) trait BatchCalls {
     fn has_batch_copy(&self) -> bool;
     /// `cuMemcpyBatchAsync`. The three lists are of one length, and name pinned memory by the
     /// address at which the device sees it.

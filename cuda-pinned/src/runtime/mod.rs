@@ -8,6 +8,7 @@ pub(crate) mod cudart;
 pub(crate) mod gather;
 pub(crate) mod graph;
 pub(crate) mod image;
+pub(crate) mod kernels;
 #[cfg(feature = "packed")]
 pub(crate) mod packed;
 
@@ -15,13 +16,6 @@ use std::io;
 use std::path::PathBuf;
 
 use crate::error::CudaError;
-#[cfg(feature = "packed")]
-use packed::PackedCalls;
-
-#[cfg(not(feature = "packed"))]
-pub(crate) trait PackedCalls {}
-#[cfg(not(feature = "packed"))]
-impl<R> PackedCalls for R {}
 
 pub(crate) type Status<T = ()> = Result<T, CudaError>;
 
@@ -122,7 +116,7 @@ impl OsCalls for NoRuntime {}
 /// Calls from `host_alloc` on act on the context that is current on the calling thread. An
 /// `unsafe` method has the contract of the C call that it names, and its handles must be live.
 pub(crate) trait Runtime:
-    OsCalls + gather::GatherCalls + PackedCalls + graph::GraphCalls + Send + Sync + 'static
+    OsCalls + gather::BatchCalls + kernels::KernelCalls + graph::GraphCalls + Send + Sync + 'static
 {
     fn is_simulated(&self) -> bool;
     fn versions(&self) -> Versions;

@@ -1,7 +1,5 @@
 //! The interface of `kernels/packed.cu`.
 
-use super::{Direction, RawStream, Status};
-
 /// A tile's packed form is a whole number of these.
 pub(crate) const LINE: usize = 128;
 /// What one block packs in one turn.
@@ -14,10 +12,10 @@ pub(crate) const CURSORS: usize = 32768;
 /// The size of a tile's entry, and of the count of lines before the first entry.
 pub(crate) const ENTRY: usize = 8;
 
-/// The kernels' parameter. `packed.cu` describes the fields.
+/// What one launch moves, as the kernels' parameter. `packed.cu` describes the fields.
 #[derive(Clone, Debug)]
 #[repr(C)]
-pub(crate) struct Job {
+pub(crate) struct Tiles {
     pub entries: u64,
     pub data: u64,
     pub device: u64,
@@ -31,37 +29,6 @@ pub(crate) struct Job {
     pub cursor: u32,
     pub unused: u32,
     pub places: [u32; TABLE],
-}
-
-/// The `CUfunction` of each kernel.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct RawKernels {
-    pub pack: usize,
-    pub unpack: usize,
-}
-
-impl RawKernels {
-    pub fn going(self, direction: Direction) -> usize {
-        match direction {
-            Direction::Down => self.pack,
-            Direction::Up => self.unpack,
-        }
-    }
-}
-
-/// Part of [`Runtime`](super::Runtime), under the same terms.
-pub(crate) trait PackedCalls {
-    /// `cuModuleLoadData` and `cuModuleGetFunction`. The module is never unloaded.
-    fn load_packing_kernels(&self) -> Status<RawKernels>;
-    /// `cuLaunchKernel`, with no more blocks than tiles. The job is copied before it returns.
-    unsafe fn launch_packing(
-        &self,
-        kernels: RawKernels,
-        direction: Direction,
-        job: &Job,
-        blocks: u32,
-        stream: RawStream,
-    ) -> Status;
 }
 
 #[test]
@@ -80,7 +47,7 @@ fn the_kernels_have_the_same_constants_and_layout() {
         assert!(source.contains(&format!("u32 {name} = {value};")), "{name}");
     }
     for name in ["pack", "unpack"] {
-        let bytes = size_of::<Job>();
+        let bytes = size_of::<Tiles>();
         assert!(ptx.contains(&format!("cuda_pinned_{name}_param_0[{bytes}]")));
     }
 }

@@ -32,6 +32,7 @@
 //! ```
 
 mod address;
+mod batch;
 mod builder;
 mod calls;
 #[cfg(feature = "packed")]
@@ -40,9 +41,9 @@ mod context;
 mod default_streams;
 mod failure;
 mod foreign;
-mod gather;
 mod graph;
 mod image;
+mod kernels;
 mod machine;
 mod mapping;
 mod memory;

@@ -1,12 +1,10 @@
 //! The real runtime: libcudart of any version from 12.0, and the driver under it.
 
+mod batch;
 mod calls;
 mod driver;
-mod gather;
 mod graph;
 mod kernels;
-#[cfg(feature = "packed")]
-mod packed;
 mod texture;
 
 use std::ffi::{c_int, c_void};
