@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 use std::iter::StepBy;
+use std::mem;
 use std::ops::Range;
 
 /// A range that is cut every `part` bytes from its start. Both are multiples of [`GRAIN`].
@@ -36,6 +37,17 @@ impl Parts {
             },
             _ => Seams::default(),
         }
+    }
+
+    /// Cuts a range at its seams, if it lies in parts. The results count from `address`.
+    pub fn split(
+        parts: Option<Self>,
+        address: usize,
+        bytes: usize,
+    ) -> impl Iterator<Item = Range<usize>> {
+        let seams = parts.map_or_else(Seams::default, |parts| parts.seams(address, bytes));
+        let mut start = 0;
+        (seams.offsets().chain([bytes])).map(move |end| mem::replace(&mut start, end)..end)
     }
 }
 

@@ -245,7 +245,7 @@ impl<'a> Checked<'a> {
         };
         let used = spans.iter().zip(addresses).filter(|(s, _)| !s.is_empty());
         let views = used.map(|(span, &address)| in_bytes(address, span.clone()));
-        if !any_overlap(views.collect()) {
+        if !any_overlap(views) {
             return Ok(());
         }
         let overlap = self.overlap(|piece| {
@@ -286,7 +286,8 @@ fn mark(marks: &mut [u64], first: usize, last: usize) -> bool {
     taken == 0
 }
 
-fn any_overlap(mut ranges: Vec<Range<usize>>) -> bool {
+pub(crate) fn any_overlap(ranges: impl Iterator<Item = Range<usize>>) -> bool {
+    let mut ranges = Vec::from_iter(ranges);
     ranges.sort_unstable_by_key(|range| range.start);
     ranges.windows(2).any(|pair| pair[0].end > pair[1].start)
 }

@@ -38,6 +38,7 @@ mod run;
 mod seams;
 mod table;
 
+pub(crate) use check::any_overlap;
 pub(crate) use kernel::launch_kernel;
 pub use kernel::load_kernel;
 pub use options::Method;

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 use super::table::Located;
+use crate::device::Parts;
 use crate::error::Result;
 use crate::memory::Pinned;
 use crate::runtime::Direction;
@@ -51,20 +52,21 @@ impl PiecePins {
 
     /// Takes the pieces that were found, at the host's addresses, and gives them at the device's.
     pub fn split(&self, pieces: impl Iterator<Item = Located>) -> Vec<Located> {
+        let pin = |address| &self.0[self.index(address)];
         let mut split = Vec::with_capacity(pieces.size_hint().1.unwrap_or(0));
-        for piece in pieces {
-            let mut done = 0;
-            while done < piece.bytes {
-                let host = piece.host + done;
-                let pin = &self.0[self.index(host)];
-                let bytes = (piece.bytes - done).min(pin.start + pin.bytes - host);
-                split.push(Located {
-                    host: pin.device_address(host),
-                    device: piece.device + done,
-                    bytes,
-                });
-                done += bytes;
-            }
+        for Located {
+            host,
+            device,
+            bytes,
+        } in pieces
+        {
+            split.extend(
+                Parts::split(pin(host).parts, host, bytes).map(|part| Located {
+                    host: pin(host + part.start).device_address(host + part.start),
+                    device: device + part.start,
+                    bytes: part.len(),
+                }),
+            );
         }
         split
     }

@@ -3,7 +3,7 @@
 use super::blocks::StagingBlock;
 use super::chunk::Segment;
 use crate::error::Result;
-use crate::gather::{Located, launch_kernel};
+use crate::gather::{Located, any_overlap, launch_kernel};
 use crate::runtime::Direction;
 use crate::transfer::Submission;
 
@@ -32,11 +32,12 @@ pub(super) unsafe fn send(
         bytes: segment.bytes,
     }));
     let is_small = |copy: &&Located| copy.bytes < LARGE_COPY;
+    let on_device = |copy: &Located| copy.device..copy.device + copy.bytes;
     if may_gather
         && block.is_pinned()
         && copies.iter().filter(is_small).count() >= FEWEST_GATHERED
         // The kernel keeps no order, which matters where two copies write the same byte.
-        && (direction == Direction::Down || !overlap_on_the_device(&copies))
+        && (direction == Direction::Down || !any_overlap(copies.iter().map(on_device)))
     {
         let pin = submission.require_pinned((block.address, block.bytes), direction)?;
         let small = copies.iter().filter(is_small).map(|&copy| Located {
@@ -53,12 +54,4 @@ pub(super) unsafe fn send(
     copies.iter().try_for_each(|copy| unsafe {
         submission.copy(direction, copy.host, copy.device, copy.bytes)
     })
-}
-
-fn overlap_on_the_device(copies: &[Located]) -> bool {
-    let mut ranges = Vec::from_iter(copies.iter().map(|copy| (copy.device, copy.bytes)));
-    ranges.sort_unstable();
-    ranges
-        .windows(2)
-        .any(|pair| pair[0].0 + pair[0].1 > pair[1].0)
 }

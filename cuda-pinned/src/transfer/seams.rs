@@ -31,13 +31,15 @@ impl Submission<'_> {
         (host, device): (usize, usize),
         bytes: usize,
     ) -> Result<()> {
-        let mut done = 0;
-        for end in parts.seams(host, bytes).offsets().chain([bytes]) {
-            // SAFETY: this is a part of the caller's ranges.
-            unsafe { self.copy(direction, host + done, device + done, end - done) }?;
-            done = end;
-        }
-        Ok(())
+        // SAFETY: each is a part of the caller's ranges.
+        Parts::split(Some(parts), host, bytes).try_for_each(|part| unsafe {
+            self.copy(
+                direction,
+                host + part.start,
+                device + part.start,
+                part.len(),
+            )
+        })
     }
 
     /// Enqueues a copy of rows, of which there is at least one.
@@ -80,13 +82,15 @@ impl Submission<'_> {
         address: usize,
         bytes: usize,
     ) -> Result<(Pinned, Seams)> {
-        let seams = (self.parts_across(address, bytes)?)
-            .map_or_else(Seams::default, |parts| parts.seams(address, bytes));
-        let Some(first) = seams.offsets().next() else {
-            return Ok((self.require_pinned((address, bytes), Direction::Up)?, seams));
+        let Some(parts) = self.parts_across(address, bytes)? else {
+            return Ok((
+                self.require_pinned((address, bytes), Direction::Up)?,
+                Seams::default(),
+            ));
         };
-        for offset in [0].into_iter().chain(seams.offsets()) {
-            let pin = self.require_pinned((address + offset, 1), Direction::Up)?;
+        let first = parts.room_at(address);
+        for part in Parts::split(Some(parts), address, bytes) {
+            let pin = self.require_pinned((address + part.start, 1), Direction::Up)?;
             if pin.device_start != pin.start {
                 let message = format!(
                     "the memory has a seam {first} bytes in, and {:?} gives each part addresses of \
@@ -96,6 +100,7 @@ impl Submission<'_> {
                 return Err(Error::new(ErrorKind::NotPinned, message).with_bytes(bytes));
             }
         }
-        Ok((self.require_pinned((address, first), Direction::Up)?, seams))
+        let pin = self.require_pinned((address, first), Direction::Up)?;
+        Ok((pin, parts.seams(address, bytes)))
     }
 }
