@@ -13,7 +13,7 @@ const LINE: usize = 64;
 
 /// How a piece lies in a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Packing {
+pub(super) enum Arrangement {
     /// Beside its neighbours, and cut anywhere.
     Bytes,
     /// Beside its neighbours, aligned, and cut between elements. The alignment divides a page.
@@ -34,7 +34,7 @@ pub(super) enum Packing {
 pub(super) struct Outline {
     pub bytes: usize,
     pub device: usize,
-    pub packing: Packing,
+    pub arrangement: Arrangement,
 }
 
 /// Part of one piece.
@@ -68,13 +68,13 @@ impl Segment {
 
 /// A chunk's block, divided at pages among tasks.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Parts {
+pub(super) struct Shares {
     pub count: usize,
     pub step: usize,
 }
 
-impl Parts {
-    /// At most `count` parts, which is not zero.
+impl Shares {
+    /// At most `count` shares, which is not zero.
     pub fn of(segments: &[Segment], count: usize) -> Self {
         let used = segments.last().map_or(1, Segment::end);
         let step = used.div_ceil(count).next_multiple_of(PAGE);
@@ -82,13 +82,13 @@ impl Parts {
         Self { count, step }
     }
 
-    /// The segments that meet some parts, each cut down to those and with its index.
+    /// The segments that meet some shares, each cut down to those and with its index.
     pub fn get(
         self,
         segments: &[Segment],
-        parts: Range<usize>,
+        shares: Range<usize>,
     ) -> impl Iterator<Item = (usize, Segment)> {
-        let range = parts.start * self.step..parts.end * self.step;
+        let range = shares.start * self.step..shares.end * self.step;
         let first = segments.partition_point(|segment| segment.end() <= range.start);
         let end = segments.partition_point(|segment| segment.in_block < range.end);
         (first..end).map(move |index| (index, segments[index].within(&range)))
@@ -135,14 +135,14 @@ impl Cutter {
     }
 
     /// The shape that the next chunk starts with. `None` at the end.
-    pub fn peek(&self) -> Option<Packing> {
-        Some(self.outlines[self.turns.front()?.pieces[0]].packing)
+    pub fn peek(&self) -> Option<Arrangement> {
+        Some(self.outlines[self.turns.front()?.pieces[0]].arrangement)
     }
 
     /// The smallest block that the next chunk can be cut for.
     pub fn least_room(&self) -> usize {
         match self.peek() {
-            Some(Packing::Elements { size, .. }) => size.next_multiple_of(PAGE),
+            Some(Arrangement::Elements { size, .. }) => size.next_multiple_of(PAGE),
             _ => PAGE,
         }
     }
@@ -161,18 +161,18 @@ impl Cutter {
             let (outline, offset) = (self.outlines[piece], lane.offset);
             let (device, first) = (outline.device + offset, segments.is_empty());
             let beside = used.next_multiple_of(LINE);
-            let (in_block, unit) = match outline.packing {
-                Packing::Written(start) if first => {
+            let (in_block, unit) = match outline.arrangement {
+                Arrangement::Written(start) if first => {
                     room -= ((start + offset as u64) % room as u64) as usize;
                     (0, 1)
                 }
-                Packing::Written(start) if file_end == Some(start) => (used, 1),
-                Packing::Alone | Packing::Pinned if first => (0, 1),
-                Packing::Written(_) | Packing::Alone | Packing::Pinned => break,
+                Arrangement::Written(start) if file_end == Some(start) => (used, 1),
+                Arrangement::Alone | Arrangement::Pinned if first => (0, 1),
+                Arrangement::Written(_) | Arrangement::Alone | Arrangement::Pinned => break,
                 _ if file_end.is_some() => break,
-                Packing::Bytes => (beside, 1),
-                Packing::Elements { size, align } => (beside.next_multiple_of(align), size),
-                Packing::Pages(start) => {
+                Arrangement::Bytes => (beside, 1),
+                Arrangement::Elements { size, align } => (beside.next_multiple_of(align), size),
+                Arrangement::Pages(start) => {
                     let lead_in = ((start + offset as u64) % PAGE as u64) as usize;
                     (used.next_multiple_of(PAGE) + lead_in, 1)
                 }
@@ -189,11 +189,11 @@ impl Cutter {
                 bytes,
             });
             used = in_block + bytes;
-            match outline.packing {
-                Packing::Pages(_) => used = used.next_multiple_of(PAGE),
-                Packing::Written(start) => file_end = Some(start + (offset + bytes) as u64),
-                Packing::Alone | Packing::Pinned => used = room,
-                Packing::Bytes | Packing::Elements { .. } => {}
+            match outline.arrangement {
+                Arrangement::Pages(_) => used = used.next_multiple_of(PAGE),
+                Arrangement::Written(start) => file_end = Some(start + (offset + bytes) as u64),
+                Arrangement::Alone | Arrangement::Pinned => used = room,
+                Arrangement::Bytes | Arrangement::Elements { .. } => {}
             }
             (self.cut, self.left) = (self.cut + bytes, self.left.saturating_sub(bytes));
             lane.offset += bytes;
@@ -224,22 +224,22 @@ mod tests {
             let (mut bytes, size) = (random.usize(1..most), align * random.usize(1..4));
             device += random.usize(..2);
             in_file += random.u64(..2);
-            let packing = [
-                Packing::Bytes,
-                Packing::Written(in_file),
-                Packing::Elements { size, align },
-                Packing::Pages(random.u64(..1 << 40)),
-                Packing::Alone,
-                Packing::Pinned,
+            let arrangement = [
+                Arrangement::Bytes,
+                Arrangement::Written(in_file),
+                Arrangement::Elements { size, align },
+                Arrangement::Pages(random.u64(..1 << 40)),
+                Arrangement::Alone,
+                Arrangement::Pinned,
             ][random.usize(..kinds)];
-            if matches!(packing, Packing::Elements { .. }) {
+            if matches!(arrangement, Arrangement::Elements { .. }) {
                 bytes = bytes.next_multiple_of(size);
             }
             (device, in_file) = (device + bytes, in_file + bytes as u64);
             Outline {
                 bytes,
                 device: device - bytes,
-                packing,
+                arrangement,
             }
         };
         (0..200).map(outline).collect()
@@ -258,8 +258,10 @@ mod tests {
                 let room = (PAGE * random.usize(1..40)).max(cutter.least_room());
                 let (segments, mut free_from) = (cutter.cut(room), 0);
                 assert!((1..=MOST_SEGMENTS).contains(&segments.len()));
-                let origin = |segment: &Segment| match pieces[segment.piece].packing {
-                    Packing::Written(at) => Some(at as usize + segment.offset - segment.in_block),
+                let origin = |segment: &Segment| match pieces[segment.piece].arrangement {
+                    Arrangement::Written(at) => {
+                        Some(at as usize + segment.offset - segment.in_block)
+                    }
                     _ => None,
                 };
                 for segment in &segments {
@@ -268,26 +270,25 @@ mod tests {
                     assert_eq!(segment.device, piece.device + segment.offset);
                     assert_eq!(origin(segment), origin(&segments[0]));
                     let (mut start, mut end) = (segment.in_block, segment.end());
-                    match piece.packing {
-                        Packing::Pages(at) => {
+                    match piece.arrangement {
+                        Arrangement::Pages(at) => {
                             assert_eq!(start % PAGE, (at as usize + segment.offset) % PAGE);
                             (start, end) = (start / PAGE * PAGE, end.next_multiple_of(PAGE));
                         }
-                        Packing::Elements { size, align } => {
+                        Arrangement::Elements { size, align } => {
                             assert_eq!((start % align, segment.bytes % size), (0, 0));
                         }
-                        Packing::Written(_) => assert_eq!(start, free_from),
-                        Packing::Alone | Packing::Pinned => assert_eq!(segments.len(), 1),
-                        Packing::Bytes => {}
+                        Arrangement::Written(_) => assert_eq!(start, free_from),
+                        Arrangement::Alone | Arrangement::Pinned => assert_eq!(segments.len(), 1),
+                        Arrangement::Bytes => {}
                     }
                     assert!(free_from <= start && start < end && end <= room, "{seed}");
                     free_from = end;
                     covered[segment.piece] += segment.bytes;
                 }
-                let parts = Parts::of(&segments, random.usize(1..20));
+                let shares = Shares::of(&segments, random.usize(1..20));
                 let mut seen = vec![0; segments.len()];
-                for (index, part) in
-                    (0..parts.count).flat_map(|part| parts.get(&segments, part..part + 1))
+                for (index, part) in (0..shares.count).flat_map(|n| shares.get(&segments, n..n + 1))
                 {
                     assert_eq!(part.offset, segments[index].offset + seen[index]);
                     assert_eq!(part.in_block, segments[index].in_block + seen[index]);

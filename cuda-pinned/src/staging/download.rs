@@ -9,14 +9,15 @@ use std::sync::Arc;
 use std::{mem, ptr, slice};
 
 use super::blocks::StagingBlock;
-use super::chunk::{Cutter, Packing, Segment};
+use super::chunk::{Arrangement, Cutter, Segment};
 use super::copy::CopyRange;
 use super::faults::Faults;
 use super::file::{self, Targets};
 use super::list::BoundPiece;
-use super::pipeline::{self, Chunk, IoFailure, Job, Pipeline, Schedule};
+use super::pipeline::{self, BoundJob, Pipeline, Schedule};
 use super::rows::Rows;
-use super::single::packing_of_memory;
+use super::single::arrange_memory;
+use super::tasks::{Chunk, IoFailure};
 use super::tuning::Tuning;
 use crate::error::{Error, Result};
 use crate::os::{self, backoff::Backoff, team::TaskGroupId};
@@ -70,18 +71,18 @@ struct Sinks<'env, 'w> {
 /// Each piece's device memory is bound to the job. Each sink's memory is valid and otherwise unused
 /// for this call, and may hold that device memory's bytes. Those for files and writers are `Pod`.
 pub(super) unsafe fn run<'env>(
-    mut job: Job<'env, '_>,
+    mut job: BoundJob<'env, '_>,
     sinks: &'env [BoundPiece<Sink<'env>>],
     writers: &'env mut [Box<dyn Write + '_>],
 ) -> Result<()> {
     let outline = |piece: &BoundPiece<Sink<'_>>| {
         Ok(piece.outline(match piece.host {
             Sink::Memory(rows) => {
-                packing_of_memory(&mut job.bound, Direction::Down, rows, piece.bytes)?
+                arrange_memory(&mut job.bound, Direction::Down, rows, piece.bytes)?
             }
-            Sink::Fresh(_) => Packing::Bytes,
-            Sink::File(_, offset) => Packing::Written(offset),
-            Sink::Writer(_) => Packing::Alone,
+            Sink::Fresh(_) => Arrangement::Bytes,
+            Sink::File(_, offset) => Arrangement::Written(offset),
+            Sink::Writer(_) => Arrangement::Alone,
         }))
     };
     let outlines = sinks.iter().map(outline).collect::<Result<_>>()?;
@@ -180,12 +181,12 @@ unsafe fn lead<'env>(
     while pipeline.cutter.peek().is_some() || !chunks.is_empty() {
         let mut moved = false;
         if chunks.len() < MOST_CHUNKS
-            && pipeline.may_send()
+            && pipeline.pace.may_send()
             && let Some((chunk, block)) = pipeline.next_chunk()?
         {
             // SAFETY: the chunk is new, and the sinks are the caller's.
             chunks.push_back(unsafe { request(pipeline, hosts, chunk, block) }?);
-            if pipeline.place().0 == 0 && chunks.len() == 1 {
+            if pipeline.tally.done() == 0 && chunks.len() == 1 {
                 // They wake while the earliest chunk is on its way.
                 pipeline.team.wake();
             }
@@ -373,7 +374,7 @@ unsafe fn empty<'env>(
         _ => {}
     }
     // Here all that comes before the chunk has been counted.
-    let mut in_job = pipeline.place().0 as u64;
+    let mut in_job = pipeline.tally.done() as u64;
     for (index, segment) in chunk.segments.iter().enumerate() {
         let (piece, bytes) = (
             &sinks[segment.piece],

@@ -45,7 +45,9 @@ impl<'env> Faults<'env> {
     /// into them but what [`are_done`](Self::are_done) allows.
     pub unsafe fn post(&mut self, team: &mut Team<'env>, end: usize) {
         let (runtime, horizon) = (self.runtime, end.saturating_add(AHEAD));
-        while let Some(&(place, address, bytes)) = self.ranges.front().filter(|r| r.0 < horizon) {
+        while let Some(&(place, address, bytes)) = self.ranges.front()
+            && place < horizon
+        {
             let page = bytes.min(HUGE_PAGE - address % HUGE_PAGE);
             self.ranges[0] = (place + page, address + page, bytes - page);
             if page == bytes {

@@ -3,9 +3,10 @@
 
 use std::{fmt, mem};
 
-use super::chunk::{Outline, Packing};
-use super::pipeline::{Job, ProgressFn};
+use super::chunk::{Arrangement, Outline};
+use super::pipeline::BoundJob;
 use super::resources::Resources;
+use super::tally::ProgressFn;
 use crate::error::{Error, ErrorKind, Result};
 use crate::transfer::sealed::{Bind, Token};
 use crate::transfer::{Stream, Submission};
@@ -26,11 +27,11 @@ impl<H> BoundPiece<H> {
         }
     }
 
-    pub fn outline(&self, packing: Packing) -> Outline {
+    pub fn outline(&self, arrangement: Arrangement) -> Outline {
         Outline {
             bytes: self.bytes,
             device: self.device,
-            packing,
+            arrangement,
         }
     }
 }
@@ -119,7 +120,7 @@ impl<'a, H> List<'a, H> {
     /// Empties the list, binds its device memory, and has `run` move the pieces.
     pub fn run(
         &mut self,
-        run: impl FnOnce(Job<'_, 'a>, &[BoundPiece<H>]) -> Result<()>,
+        run: impl FnOnce(BoundJob<'_, 'a>, &[BoundPiece<H>]) -> Result<()>,
     ) -> Result<()> {
         let (pieces, labels) = (mem::take(&mut self.pieces), mem::take(&mut self.labels));
         let added = mem::take(&mut self.added);
@@ -141,7 +142,7 @@ impl<'a, H> List<'a, H> {
             .zip(&labels)
             .map(bind)
             .collect::<Result<Vec<_>>>()?;
-        let job = Job {
+        let job = BoundJob {
             stager: self.stager,
             bound: submission,
             watcher: self.watcher.as_deref_mut(),

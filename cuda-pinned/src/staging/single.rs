@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::blocks::Risk;
-use super::chunk::Packing;
+use super::chunk::Arrangement;
 use super::copy::{Copier, CopyRange, prefetch};
 use super::list::BoundPiece;
 use super::resources::Resources;
@@ -34,12 +34,12 @@ fn is_pinned(
 }
 
 /// How a piece of the caller's memory gets to or from the device in a job.
-pub(super) fn packing_of_memory(
+pub(super) fn arrange_memory(
     submission: &mut Submission<'_>,
     direction: Direction,
     rows: Rows,
     bytes: usize,
-) -> Result<Packing> {
+) -> Result<Arrangement> {
     let address = rows.start as usize;
     if direction == Direction::Down {
         submission.host(address, direction)?;
@@ -47,9 +47,9 @@ pub(super) fn packing_of_memory(
     let may_be = rows.is_contiguous() && bytes >= LEAST_PINNED_PIECE;
     Ok(
         if may_be && is_pinned(submission, direction, (address, bytes))? {
-            Packing::Pinned
+            Arrangement::Pinned
         } else {
-            Packing::Bytes
+            Arrangement::Bytes
         },
     )
 }

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::sync::Arc;
 use std::{ptr, slice};
 
-use super::chunk::{Outline, Packing, Segment};
+use super::chunk::{Arrangement, Outline, Segment};
 use super::copy::{Copier, CopyRange, demote};
 use super::file::{self, Mapping, Reopened, Shortfall};
 use super::rows::Rows;
@@ -78,7 +78,9 @@ impl Source<'_> {
                     demote(to, len * size);
                 }
             }
-            (Self::File(file, rows), handle) if matches!(outline.packing, Packing::Pages(_)) => {
+            (Self::File(file, rows), handle)
+                if matches!(outline.arrangement, Arrangement::Pages(_)) =>
+            {
                 let file = match handle {
                     Handle::Direct(direct) => Option::as_ref(direct).map_or(*file, Reopened::file),
                     _ => file,

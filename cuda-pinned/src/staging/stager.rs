@@ -4,7 +4,7 @@ use std::sync::Arc;
 use super::copy::prefetch;
 use super::download::{self, Sink};
 use super::list::BoundPiece;
-use super::pipeline::Job;
+use super::pipeline::BoundJob;
 use super::resources::Resources;
 use super::rows::Rows;
 use super::source::Source;
@@ -198,8 +198,8 @@ impl Stager {
         }
     }
 
-    fn job<'a>(&'a self, bound: Submission<'a>) -> Job<'a, 'a> {
-        Job {
+    fn job<'a>(&'a self, bound: Submission<'a>) -> BoundJob<'a, 'a> {
+        BoundJob {
             stager: &self.0,
             bound,
             watcher: None,

@@ -83,12 +83,7 @@ impl Tuning {
     }
 
     /// The size for the next chunk, after `cut` bytes and with `left` to go.
-    pub fn chunk(
-        &self,
-        direction: Direction,
-        workers: usize,
-        (cut, left): (usize, usize),
-    ) -> usize {
+    pub fn chunk(&self, direction: Direction, workers: usize, cut: usize, left: usize) -> usize {
         let (wish, least) = match (direction, workers >= 3) {
             // The bus should start early, as `early_copy` lets it, and the CPUs end soon after it.
             (Direction::Up, true) => (self.most_chunk, 0),
@@ -102,15 +97,15 @@ impl Tuning {
 
     /// The fewest bytes that are worth a copy call while the rest of their chunk is being filled.
     /// The bus ends one such copy behind the CPUs, and loses the time of [`GAP`] between two.
-    pub fn early_copy(&self, (sent, left): (usize, usize)) -> usize {
-        let best = (sent + left).saturating_mul(GAP).isqrt();
+    pub fn early_copy(&self, sent: usize, total: usize) -> usize {
+        let best = total.saturating_mul(GAP).isqrt();
         (sent / 2).min(best).max(self.least_chunk)
     }
 
     /// The size of a task, in a chunk of a job of `total` bytes.
     pub fn task(&self, direction: Direction, chunk: usize, total: usize) -> usize {
         let copy = match direction {
-            Direction::Up => self.early_copy((total, 0)).min(chunk),
+            Direction::Up => self.early_copy(total, total).min(chunk),
             Direction::Down => chunk,
         };
         (copy / TASKS).max(self.least_task).max(1)

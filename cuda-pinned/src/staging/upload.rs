@@ -9,12 +9,13 @@ use std::ptr;
 use std::sync::Arc;
 
 use super::blocks::StagingBlock;
-use super::chunk::{Cutter, Outline, Packing};
+use super::chunk::{Arrangement, Cutter, Outline};
 use super::file::{self, Mapping, Opened, Reopened};
 use super::list::BoundPiece;
-use super::pipeline::{self, Chunk, IoFailure, Job, Pipeline, Schedule};
-use super::single::packing_of_memory;
+use super::pipeline::{self, BoundJob, Pipeline, Schedule};
+use super::single::arrange_memory;
 use super::source::{Handle, Source, read_from};
+use super::tasks::{Chunk, IoFailure};
 use crate::error::Result;
 use crate::os::team::{MOST_TASKS, TaskGroupId};
 use crate::runtime::Direction;
@@ -34,10 +35,11 @@ const MOST_POSTED: usize = 3 * MOST_TASKS;
 
 struct Filling<'a> {
     chunk: Arc<Chunk>,
-    /// The copies of its leading parts. Before the block, since dropping it waits for them.
+    /// The copies of its leading shares. Before the block, since dropping it waits for them.
     work: Submission<'a>,
-    /// How many of those parts are filled, and how many sent.
-    parts: (usize, usize),
+    /// How many leading shares are filled, and how many of those sent.
+    filled: usize,
+    sent: usize,
     /// `None` for pinned memory, which needs no filling.
     block: Option<StagingBlock>,
     tasks: TaskGroupId,
@@ -58,7 +60,7 @@ struct Sources<'env, 'r> {
 /// Each piece's device memory is bound to the job, and each `Source::Memory` is valid and
 /// unwritten for this call.
 pub(super) unsafe fn run<'env>(
-    mut job: Job<'env, '_>,
+    mut job: BoundJob<'env, '_>,
     sources: &'env [BoundPiece<Source<'env>>],
     readers: &'env mut [Box<dyn Read + '_>],
     direct_io: bool,
@@ -67,18 +69,18 @@ pub(super) unsafe fn run<'env>(
     let outline = |piece: &'env BoundPiece<Source<'env>>| {
         Ok(piece.outline(match piece.host {
             Source::Memory(rows) => {
-                packing_of_memory(&mut job.bound, Direction::Up, rows, piece.bytes)?
+                arrange_memory(&mut job.bound, Direction::Up, rows, piece.bytes)?
             }
             Source::File(file, rows) if rows.is_contiguous() => {
                 asked.take_if(|(known, _)| !ptr::eq(*known, file));
                 match asked.get_or_insert_with(|| (file, direct_io || file::is_direct(file))) {
-                    (_, true) => Packing::Pages(rows.start),
-                    (_, false) => Packing::Bytes,
+                    (_, true) => Arrangement::Pages(rows.start),
+                    (_, false) => Arrangement::Bytes,
                 }
             }
-            Source::File(..) => Packing::Bytes,
-            Source::Fill(size, align, _) => Packing::Elements { size, align },
-            Source::Reader(_) => Packing::Alone,
+            Source::File(..) => Arrangement::Bytes,
+            Source::Fill(size, align, _) => Arrangement::Elements { size, align },
+            Source::Reader(_) => Arrangement::Alone,
         }))
     };
     let outlines = sources.iter().map(outline).collect::<Result<Vec<_>>>()?;
@@ -120,7 +122,7 @@ unsafe fn lead<'env>(
     while pipeline.cutter.peek().is_some() || !filling.is_empty() {
         let mut moved = false;
         while (filling.front()).is_some_and(|next| pipeline.team.is_done(next.tasks))
-            && (filling[0].parts.1 > 0 || pipeline.may_send())
+            && (filling[0].sent > 0 || pipeline.pace.may_send())
         {
             let next = filling.pop_front().expect("it was just seen");
             // SAFETY: its tasks are done, and the sources are the caller's.
@@ -134,9 +136,9 @@ unsafe fn lead<'env>(
         // A reader can block, and what it gives up cannot be put back, so all before it go first.
         let may_cut = match pipeline.cutter.peek() {
             None => false,
-            Some(Packing::Alone) => filling.is_empty(),
+            Some(Arrangement::Alone) => filling.is_empty(),
             Some(_) => {
-                let posted: usize = filling.iter().map(|one| one.chunk.parts.count).sum();
+                let posted: usize = filling.iter().map(|one| one.chunk.shares.count).sum();
                 filling.len() < MOST_FILLING && posted <= MOST_POSTED
             }
         };
@@ -145,7 +147,8 @@ unsafe fn lead<'env>(
             filling.push_back(Filling {
                 chunk,
                 work: Submission::new(pipeline.stream),
-                parts: (0, 0),
+                filled: 0,
+                sent: 0,
                 block,
                 tasks,
             });
@@ -185,7 +188,7 @@ unsafe fn fill<'env>(
         return TaskGroupId::default();
     }
     let (device, sources, outlines) = (pipeline.stager.device(), hosts.sources, hosts.outlines);
-    let tools = (device.runtime(), pipeline.copier());
+    let (runtime, copier) = (device.runtime(), pipeline.copier());
     let mut handle = |piece: usize| match (&sources[piece].host, &mut hosts.reopened) {
         (&Source::File(file, rows), Some(reopened)) if rows.is_contiguous() => {
             Handle::Direct(reopened.get(file, || {
@@ -202,7 +205,7 @@ unsafe fn fill<'env>(
             }))
         }
         (&Source::File(file, rows), _) if rows.row < LONG_ROW => {
-            Handle::Mapped(hosts.mapped.get(file, || Mapping::to_read(tools.0, file)))
+            Handle::Mapped(hosts.mapped.get(file, || Mapping::to_read(runtime, file)))
         }
         _ => Handle::Callers,
     };
@@ -211,7 +214,11 @@ unsafe fn fill<'env>(
         let piece = (&outlines[part.piece], &handles[index]);
         // SAFETY: parts share no page, an element belongs to the part that it starts in, and the
         // caller keeps the block and vouches for the source.
-        let loaded = unsafe { sources[part.piece].host.load(tools, piece, (block, part)) };
+        let loaded = unsafe {
+            sources[part.piece]
+                .host
+                .load((runtime, copier), piece, (block, part))
+        };
         if let Err((done, error)) = loaded {
             let at = (index, part.offset - chunk.segments[index].offset + done);
             let call = "pread";
@@ -220,15 +227,18 @@ unsafe fn fill<'env>(
     })
 }
 
-/// Sends the leading parts of a chunk that is still being filled, if enough of them are ready.
+/// Sends the leading shares of a chunk that is still being filled, if enough of them are ready.
 ///
 /// # Safety
 /// As [`run`]. All chunks before this one are sent, and its block outlives its work.
 unsafe fn send_early(pipeline: &mut Pipeline<'_, '_>, filling: &mut Filling<'_>) -> Result<bool> {
-    let (chunk, (filled, sent)) = (&filling.chunk, &mut filling.parts);
-    *filled = chunk.leading_parts(*filled);
-    let enough = pipeline.stager.tuning.early_copy(pipeline.place());
-    let is_due = (*filled - *sent) * chunk.parts.step >= enough && *filled < chunk.parts.count;
+    let (chunk, filled, sent) = (&filling.chunk, &mut filling.filled, &mut filling.sent);
+    *filled = chunk.leading_shares(*filled);
+    let enough = pipeline
+        .stager
+        .tuning
+        .early_copy(pipeline.tally.done(), pipeline.tally.total);
+    let is_due = (*filled - *sent) * chunk.shares.step >= enough && *filled < chunk.shares.count;
     let Some(block) = filling
         .block
         .as_ref()
@@ -236,12 +246,12 @@ unsafe fn send_early(pipeline: &mut Pipeline<'_, '_>, filling: &mut Filling<'_>)
     else {
         return Ok(false);
     };
-    if *sent == 0 && !pipeline.may_send() {
+    if *sent == 0 && !pipeline.pace.may_send() {
         return Ok(false);
     }
-    let ready = chunk.parts.get(&chunk.segments, *sent..*filled);
+    let ready = chunk.shares.get(&chunk.segments, *sent..*filled);
     let segments = Vec::from_iter(ready.map(|(_, segment)| segment));
-    // SAFETY: the tasks of these parts have ended, and later ones write only behind them.
+    // SAFETY: the tasks of these shares have ended, and later ones write only behind them.
     let enqueued = unsafe { pipeline.send(&mut filling.work, block, &segments) };
     filling.work.step_out();
     enqueued?;
@@ -262,7 +272,7 @@ unsafe fn send(
     let chunk = &filling.chunk;
     let failure = pipeline.failure(chunk);
     let good = failure.as_ref().map_or(&chunk.segments, |(good, _)| good);
-    let rest = chunk.parts.get(good, filling.parts.1..chunk.parts.count);
+    let rest = chunk.shares.get(good, filling.sent..chunk.shares.count);
     let segments = Vec::from_iter(rest.map(|(_, segment)| segment));
     let sent = match (&filling.block, &hosts.sources[chunk.segments[0].piece].host) {
         (Some(block), _) => {

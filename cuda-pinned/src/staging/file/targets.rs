@@ -79,8 +79,10 @@ impl<'a> Targets<'a> {
         }
         let lane = |mut ranges: Vec<(u64, u64, usize)>| {
             ranges.sort_unstable();
-            let are_apart = ranges.windows(2).all(|pair| pair[0].1 <= pair[1].0);
-            (only_adds && are_apart).then(|| ranges.iter().map(|range| range.2).collect())
+            let are_apart = ranges
+                .windows(2)
+                .all(|pair| matches!(pair, [(_, end, _), (start, ..)] if end <= start));
+            (only_adds && are_apart).then(|| ranges.iter().map(|&(.., number)| number).collect())
         };
         let lanes: Option<Vec<_>> = ranges.into_iter().map(lane).collect();
         for target in &mut files {
