@@ -123,6 +123,7 @@ impl Crew {
     /// Starts the workers that are on call and do not exist. Only a leader does this, since they
     /// take on its NUMA policy. Returns `false` if the system refuses one.
     pub fn start(self: &Arc<Self>, runtime: &dyn OsCalls) -> bool {
+        let (cpus, _) = &self.placement;
         self.on_call().all(|(index, worker)| {
             if !worker.change(ABSENT, AWAKE) {
                 return true;
@@ -131,7 +132,7 @@ impl Crew {
             let builder = thread::Builder::new().name("cuda-pinned-work".into());
             let allowed = runtime.before_os_call("pthread_create");
             match allowed.and_then(|()| builder.spawn(move || crew.serve(index))) {
-                Ok(thread) => self.placement.0.bind(&thread),
+                Ok(thread) => cpus.bind(&thread),
                 Err(_) => worker.state.store(ABSENT, Ordering::SeqCst),
             }
             worker.state.load(Ordering::SeqCst) != ABSENT

@@ -40,17 +40,27 @@ const STUCK: u64 = 100;
 
 /// Microseconds since some moment in the past.
 fn micros() -> u64 {
-    crews().1.began.elapsed().as_micros() as u64
+    crews().began.elapsed().as_micros() as u64
+}
+
+struct Listed {
+    crew: Arc<Crew>,
+    /// Whether a job has it.
+    lent: bool,
 }
 
 struct Crews {
-    /// Each with whether a job has it.
-    all: Mutex<Vec<(Arc<Crew>, bool)>>,
+    all: Mutex<Vec<Listed>>,
     began: Instant,
 }
 
+fn crews() -> &'static Crews {
+    let (_, crews) = inherited_crews();
+    crews
+}
+
 /// The crews, and the process that their workers are in.
-fn crews() -> &'static (Generation, Crews) {
+fn inherited_crews() -> &'static (Generation, Crews) {
     static CREWS: Lazy<Crews> = Lazy::new();
     CREWS.inherited(|| Crews {
         all: Mutex::default(),
@@ -60,35 +70,37 @@ fn crews() -> &'static (Generation, Crews) {
 
 /// A child has none of the workers, and their locks may be held there for ever.
 fn is_forked() -> bool {
-    crews().0.has_forked()
+    let (process, _) = inherited_crews();
+    process.has_forked()
 }
 
 impl Crews {
     fn borrow(&self, help: &Help) -> Arc<Crew> {
         let placement = (help.cpus, MemoryPolicy::of_this_thread());
         let mut all = unpoisoned(self.all.lock());
-        let suits = |crew: &Crew| crew.placement == placement;
-        let found = all.iter().position(|(crew, lent)| !lent && suits(crew));
+        let suits = |one: &Listed| one.crew.placement == placement;
+        let found = all.iter().position(|one| !one.lent && suits(one));
         let index = found.unwrap_or_else(|| {
             // Only this list still knows a crew whose workers have all ended.
-            all.retain(|(crew, _)| Arc::strong_count(crew) > 1);
+            all.retain(|one| Arc::strong_count(&one.crew) > 1);
             // Those that are idle are in other places, and would pile up as jobs move on.
-            let idle = all.iter().filter(|(_, lent)| !lent);
-            idle.for_each(|(crew, _)| crew.let_go());
-            all.push((Arc::new(Crew::new(placement)), false));
+            let idle = all.iter().filter(|one| !one.lent);
+            idle.for_each(|one| one.crew.let_go());
+            let crew = Arc::new(Crew::new(placement));
+            all.push(Listed { crew, lent: false });
             all.len() - 1
         });
-        if !all[..index].iter().any(|(crew, _)| suits(crew)) {
-            all[index].0.keep();
+        if !all[..index].iter().any(suits) {
+            all[index].crew.keep();
         }
-        all[index].1 = true;
-        Arc::clone(&all[index].0)
+        all[index].lent = true;
+        Arc::clone(&all[index].crew)
     }
 
     fn give_back(&self, crew: &Arc<Crew>) {
         let mut all = unpoisoned(self.all.lock());
-        for (_, lent) in all.iter_mut().filter(|(one, _)| Arc::ptr_eq(one, crew)) {
-            *lent = false;
+        for one in all.iter_mut().filter(|one| Arc::ptr_eq(&one.crew, crew)) {
+            one.lent = false;
         }
     }
 
@@ -97,8 +109,8 @@ impl Crews {
         let all = unpoisoned(self.all.lock());
         let others = all
             .iter()
-            .filter(|(one, lent)| *lent && !Arc::ptr_eq(one, crew));
-        let active = others.filter(|(one, _)| now < one.last_post.load(Relaxed) + ACTIVE);
+            .filter(|one| one.lent && !Arc::ptr_eq(&one.crew, crew));
+        let active = others.filter(|one| now < one.crew.last_post.load(Relaxed) + ACTIVE);
         active.count()
     }
 }
@@ -132,7 +144,8 @@ pub(crate) struct Team<'env> {
     next_share: u64,
     may_start: bool,
     /// How many tasks had been taken when the leader last looked, and since when.
-    seen: (usize, u64),
+    seen_taken: usize,
+    seen_since: u64,
     invariant: PhantomData<&'env mut &'env ()>,
 }
 
@@ -147,12 +160,13 @@ pub(crate) fn with_team<'env, R>(
     let mut team = Team {
         runtime,
         help,
-        crew: helped.then(|| crews().1.borrow(&help)),
+        crew: helped.then(|| crews().borrow(&help)),
         open: VecDeque::new(),
         retired: 0,
         next_share: 0,
         may_start: true,
-        seen: (usize::MAX, 0),
+        seen_taken: usize::MAX,
+        seen_since: 0,
         invariant: PhantomData,
     };
     team.claim_share();
@@ -168,7 +182,7 @@ impl<'env> Team<'env> {
         if now >= self.next_share && !is_forked() {
             let workers = self.help.workers;
             let threads = self.help.cpus.count().max(workers + 1);
-            let share = threads / (crews().1.others_active(crew, now) + 1);
+            let share = threads / (crews().others_active(crew, now) + 1);
             crew.call(workers.min(share.saturating_sub(1)), &self.help);
             self.next_share = now + ACTIVE / 2;
         }
@@ -251,10 +265,10 @@ impl<'env> Team<'env> {
         let Some(crew) = &self.crew else { return false };
         if crew.present.load(Relaxed) >= ENOUGH {
             let (taken, now) = (crew.queue.taken(), micros());
-            if taken != self.seen.0 {
-                self.seen = (taken, now);
+            if taken != self.seen_taken {
+                (self.seen_taken, self.seen_since) = (taken, now);
             }
-            if now - self.seen.1 < STUCK {
+            if now - self.seen_since < STUCK {
                 return false;
             }
         }
@@ -274,7 +288,7 @@ impl Drop for Team<'_> {
         while !self.open.iter().all(|batch| batch.is_done()) {
             backoff.wait_in_place();
         }
-        crews().1.give_back(crew);
+        crews().give_back(crew);
         // A panic that nobody came to hear of has a user's destructor.
         self.open
             .drain(..)
