@@ -56,11 +56,6 @@ fn main() -> Result<(), Box<dyn Error>> {
             traits.print();
             if has_kind(item, &["mod", "struct", "enum", "union", "trait"]) {
                 println!("\n{line}");
-            } else if let Some((variant, number)) = line.split_once(" = ")
-                && described["inner"]["variant"].is_object()
-            {
-                // Apart, so that giving a variant its number loses no line of an older listing.
-                println!("    {variant}\n    {variant} = {number}");
             } else {
                 println!("    {line}");
             }
