@@ -63,8 +63,8 @@ mod error;
 pub mod gather;
 pub mod image;
 mod interop;
-// Only rustdoc follows the `docs` symlink, so a checkout without symlinks still builds.
 mod kernels;
+// Only rustdoc follows the `docs` symlink, so a checkout without symlinks still builds.
 #[cfg(doc)]
 pub mod manual;
 mod memory;

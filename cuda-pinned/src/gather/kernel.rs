@@ -41,12 +41,9 @@ pub(crate) unsafe fn launch_kernel(
     let Some(kernel) = available(submission)? else {
         return Ok(false);
     };
-    // SAFETY: the caller's promise.
-    for_each_launch(
-        pieces,
-        direction,
-        &Options::default(),
-        |launch, bytes| unsafe { submission.launch(kernel, launch, bytes) },
-    )?;
+    for_each_launch(pieces, direction, &Options::default(), |launch, bytes| {
+        // SAFETY: the caller's promise.
+        unsafe { submission.launch(kernel, launch, bytes) }
+    })?;
     Ok(true)
 }

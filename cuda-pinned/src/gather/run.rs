@@ -3,12 +3,12 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::Method;
 use super::check::Side;
 use super::plan::PlanRef;
 use super::route::Route;
 use super::seams::PiecePins;
 use super::table::{Located, for_each_launch};
+use super::{Method, Piece};
 use crate::error::Result;
 use crate::memory::Pinned;
 use crate::runtime::Direction;
@@ -36,6 +36,16 @@ impl HostBuffers {
             size: size_of::<T>(),
             may_overlap: false,
         }
+    }
+
+    /// The address and size of each piece.
+    fn ranges(&self, plan: &PlanRef<'_>) -> impl Iterator<Item = (usize, usize)> {
+        plan.pieces.numbered().map(|(_, Piece { host, len, .. })| {
+            (
+                self.addresses[host.index] + host.offset * self.size,
+                len * self.size,
+            )
+        })
     }
 
     /// Where kernels reach each buffer, or `None` if the span of one does not lie in a single pin.
@@ -91,20 +101,6 @@ impl PlanRef<'_> {
         })
     }
 
-    /// For buffers that are not one pin each: the pins of their pieces, if seams are the reason.
-    fn pins_across_seams(
-        &self,
-        submission: &mut Submission<'_>,
-        hosts: &HostBuffers,
-        direction: Direction,
-    ) -> Result<Option<PiecePins>> {
-        let ranges = self.pieces.numbered().map(|(_, piece)| {
-            let address = hosts.addresses[piece.host.index] + piece.host.offset * hosts.size;
-            (address, piece.len * hosts.size)
-        });
-        PiecePins::find(submission, ranges, direction)
-    }
-
     pub(super) fn choose(
         &self,
         submission: &mut Submission<'_>,
@@ -113,7 +109,7 @@ impl PlanRef<'_> {
         submission.device().refuse_if_forked()?;
         let spans = self.pieces.fit(Side::Host, &hosts.lengths)?;
         Ok(match hosts.mapped(submission, spans, Direction::Up)? {
-            None if (self.pins_across_seams(submission, hosts, Direction::Up)?).is_none() => {
+            None if PiecePins::find(submission, hosts.ranges(self), Direction::Up)?.is_none() => {
                 Method::Loop
             }
             _ => Route::choose(submission, *self, hosts.size)?.method(),
@@ -152,14 +148,13 @@ impl PlanRef<'_> {
         let mapped = hosts.mapped(submission, host_spans, direction)?;
         let pins = match mapped {
             Some(_) => None,
-            None => self.pins_across_seams(submission, hosts, direction)?,
+            None => PiecePins::find(submission, hosts.ranges(self), direction)?,
         };
         let route = if mapped.is_some() || pins.is_some() {
             Route::choose(submission, *self, size)?
         } else {
             // A buffer that is not one pin may hold several, each with its own terms.
-            for (_, piece) in pieces.numbered() {
-                let address = hosts.addresses[piece.host.index] + piece.host.offset * size;
+            for (address, _) in hosts.ranges(self) {
                 submission.host(address, direction)?;
             }
             Route::Loop

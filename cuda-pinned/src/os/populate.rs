@@ -25,10 +25,10 @@ pub(crate) unsafe fn unshare(runtime: &dyn OsCalls, address: usize, bytes: usize
 /// Gives every page of a shared mapping a frame. Others may read and write it meanwhile.
 pub(crate) fn populate_shared(
     runtime: &dyn OsCalls,
-    range: (usize, usize),
+    (address, bytes): (usize, usize),
     threads: Option<usize>,
 ) -> Result<()> {
-    populate_in_parallel(runtime, range, threads).map_err(|error| {
+    populate_in_parallel(runtime, (address, bytes), threads).map_err(|error| {
         // A load or a store would have raised `SIGBUS`, as under strict overcommit.
         let error = match error.raw_os_error() {
             Some(libc::EFAULT) => io::Error::new(
@@ -37,7 +37,7 @@ pub(crate) fn populate_shared(
             ),
             _ => error,
         };
-        Error::from_io("madvise", error).with_bytes(range.1)
+        Error::from_io("madvise", error).with_bytes(bytes)
     })
 }
 

@@ -33,7 +33,7 @@ pub(super) enum Stores {
 /// Copies `count` cache lines to an aligned address, and fetches those at `next` meanwhile.
 type Lines = unsafe fn(from: usize, to: usize, count: usize, next: usize);
 
-/// One way to copy. The vector ways exist only where [`Copier::vector`] finds the CPU's support.
+/// One way to copy. The vector ways exist only where [`Copier::widest`] finds the CPU's support.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Copier(Option<Lines>);
 
@@ -41,25 +41,15 @@ impl Copier {
     /// The C library's `memcpy`.
     pub const PLAIN: Self = Self(None);
 
-    /// With vectors of `bits`, if the CPU has them.
-    pub fn vector(bits: usize, stores: Stores) -> Option<Self> {
-        #[cfg(target_arch = "x86_64")]
-        let lines = match bits {
-            512 if is_x86_feature_detected!("avx512f") => Some(x86::AVX512),
-            256 if is_x86_feature_detected!("avx2") => Some(x86::AVX2),
-            _ => None,
-        };
-        #[cfg(not(target_arch = "x86_64"))]
-        let (lines, _): (Option<[Lines; 3]>, _) = (None, bits);
-        lines.map(|lines| Self(Some(lines[stores as usize])))
-    }
-
     /// With the widest vectors of at most `bits` that the CPU has, or else plain.
-    pub fn widest(bits: usize, stores: Stores) -> Self {
-        let mut widths = [512, 256].into_iter().filter(|&width| width <= bits);
-        widths
-            .find_map(|width| Self::vector(width, stores))
-            .unwrap_or(Self::PLAIN)
+    pub fn widest(_bits: usize, _stores: Stores) -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if _bits >= 512 && is_x86_feature_detected!("avx512f") {
+            return Self(Some(x86::AVX512[_stores as usize]));
+        } else if _bits >= 256 && is_x86_feature_detected!("avx2") {
+            return Self(Some(x86::AVX2[_stores as usize]));
+        }
+        Self::PLAIN
     }
 
     /// # Safety
@@ -220,7 +210,7 @@ mod tests {
         let vectors = kinds
             .into_iter()
             .flatten()
-            .filter_map(|(bits, stores)| Copier::vector(bits, stores));
+            .map(|(bits, stores)| Copier::widest(bits, stores));
         let mut source = vec![0u8; 50_000];
         fastrand::Rng::with_seed(1).fill(&mut source);
         for copier in vectors.chain([Copier::PLAIN]) {

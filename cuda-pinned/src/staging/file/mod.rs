@@ -22,7 +22,8 @@ use crate::runtime::Runtime;
 
 /// A call that is interrupted this often within this time, with nothing done, is not waiting for
 /// anything. Signals from a timer come far more slowly.
-const MOST_INTERRUPTIONS: (usize, Duration) = (1000, Duration::from_millis(10));
+const MOST_INTERRUPTIONS: usize = 1000;
+const WITHIN: Duration = Duration::from_millis(10);
 
 /// How many bytes were done, and why no more.
 pub(super) type Shortfall = (usize, io::Error);
@@ -42,10 +43,10 @@ pub(super) fn repeat(
             Ok(0) => return Err((done, at_end.into())),
             Ok(bytes) => (done, interruptions) = (done.saturating_add(bytes), None),
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {
-                interruptions.take_if(|(_, since)| since.elapsed() > MOST_INTERRUPTIONS.1);
+                interruptions.take_if(|(_, since)| since.elapsed() > WITHIN);
                 let (count, _) = interruptions.get_or_insert_with(|| (0, Instant::now()));
                 *count += 1;
-                if *count == MOST_INTERRUPTIONS.0 {
+                if *count == MOST_INTERRUPTIONS {
                     return Err((done, error));
                 }
             }
