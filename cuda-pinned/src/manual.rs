@@ -21,6 +21,7 @@ macro_rules! pages {
 }
 
 pages! {
+    bindings,
     checkpoints,
     choosing,
     gather,
