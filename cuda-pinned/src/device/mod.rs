@@ -108,6 +108,10 @@ impl Device {
 
     /// The bytes, host and device, that were leaked because their release failed or the GPU could
     /// not be shown to have finished with them.
+    ///
+    /// Portable memory of a GPU that has faulted is released through another that is open. With
+    /// none it is leaked, and the range of a `with_registered` is unregistered by the next GPU
+    /// opened.
     pub fn leaked_bytes(&self) -> usize {
         self.0.state.leaked_bytes.load(Ordering::Relaxed)
     }

@@ -15,6 +15,10 @@ use crate::transfer::sealed::Token;
 /// The first run in each direction checks the pieces, and the plan remembers the result. Clones are
 /// cheap and share it. For a single run, pass the [pieces themselves](super::Pieces).
 ///
+/// The check is linear for ascending pieces or nearby blocks, and n log n at worst. If two
+/// destination views interleave in one allocation, every run sorts again: pass one view of both.
+/// The kernel is fastest when a piece's two addresses are equal modulo 16.
+///
 /// ```
 /// use cuda_pinned::gather::{Piece, Plan};
 /// let slots = [7, 2, 9].into_iter().enumerate();

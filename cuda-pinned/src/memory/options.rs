@@ -10,6 +10,10 @@ use crate::error::{Error, ErrorKind, Result};
 
 /// Allocates `len` zeroed elements of pinned memory, usable from every device.
 ///
+/// On Linux, free memory is an estimate that counts the page cache as free and leaves out hugetlb
+/// mappings. `CUDA_PINNED_AVAILABLE_MEMORY` replaces it. A call that runs out of memory releases
+/// the buffers of dropped transfers that have finished, which can stall, and tries once more.
+///
 /// ```
 /// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
 /// let mut samples = cuda_pinned::alloc::<f32>(&gpu, 1024)?;
@@ -102,6 +106,7 @@ impl AllocOptions {
 
     /// Whether to use `cudaHostAlloc`. That is slower, and its memory is shared with forked
     /// children and dies with the context.
+    /// A system that cannot register memory always uses it.
     pub fn driver_allocated(self, driver_allocated: bool) -> Self {
         Self {
             driver_allocated,

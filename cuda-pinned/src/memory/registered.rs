@@ -15,6 +15,10 @@ use crate::trace::impl_debug;
 
 /// Pins the memory of `owner` where it is, for every device.
 ///
+/// Linux can loop for ever when it pins a huge page of a private file mapping read-only. So this
+/// writes one byte of each 2 MiB back through `/proc/self/mem`, which leaves the file alone. Where
+/// that is forbidden it fails with `Unsupported`: map the file shared instead.
+///
 /// ```
 /// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
 /// let mut pinned = cuda_pinned::register(&gpu, vec![7u32; 1024])?;

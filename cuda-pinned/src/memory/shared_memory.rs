@@ -58,6 +58,7 @@ impl SharedMemory {
     /// As [`create`](Self::create), with the options' [`numa_node`](AllocOptions::numa_node),
     /// [`huge_pages`](AllocOptions::huge_pages) and [`threads`](AllocOptions::threads). The other
     /// options do not apply. With no node given, the thread's own policy places the pages.
+    /// If the system refuses huge pages or the node, you get small pages or another node.
     ///
     /// # Errors
     /// As `create`, and [`ErrorKind::InvalidArgument`] for a node that does not exist.

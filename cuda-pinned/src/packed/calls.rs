@@ -18,6 +18,10 @@ impl Stream {
     /// It takes [`Packed::room_for`] its bytes at once, and returns what it did not need when the
     /// transfer gives its result. If the GPU faults, the error comes with an empty [`Packed`].
     ///
+    /// Device addresses that are not multiples of 16 are slower. A device allows 32768 downloads
+    /// that have not given their results, and then fails with `OutOfMemory`. A download of several
+    /// launches (each takes up to 4096 blocks) keeps its place for good if a launch fails.
+    ///
     /// # Errors
     /// As [`Pool::alloc`], [`load_kernels`](super::load_kernels) and [`download`](Self::download).
     /// [`TooLarge`](crate::ErrorKind::TooLarge) beyond 256 GiB.

@@ -53,6 +53,11 @@ use crate::trace::impl_debug;
 /// the pool is warm it neither pins nor releases, so it never waits for the GPU. Clones are handles
 /// to the same pool; dropping the last releases each slab as soon as nothing uses it.
 ///
+/// One live buffer keeps its whole slab pinned, so buffers under 2 MiB are kept together where
+/// there is room. A `fork` skips free memory and copies live buffers. It also copies a slab that is
+/// being pinned or released, and the shortest free ranges beyond 8,192 in the process. A bare
+/// `clone` or `_Fork` copies whole slabs. In a child, requests fail with [`ErrorKind::Forked`].
+///
 /// ```
 /// use cuda_pinned::{ErrorKind, PinnedBuf, Pool};
 /// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;

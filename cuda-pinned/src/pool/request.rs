@@ -151,6 +151,7 @@ impl<'a, T> IntoFuture for PoolRequest<'a, T> {
 ///
 /// It joins the queue when first polled, and dropping it passes its turn on. A slab that it needs
 /// is pinned on another thread, unless the system refuses to start one.
+/// While it is not polled it still gets its block in turn, and holds up nobody behind it.
 #[must_use = "a future does nothing unless it is polled"]
 pub struct PoolFuture<'a, T> {
     request: PoolRequest<'a, T>,

@@ -53,6 +53,9 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Opens a safetensors file, a `.json` index of shards, or a model's folder. It needs no CUDA.
     ///
+    /// It refuses a header or index of more than 100,000,000 bytes, an empty index, and a shard
+    /// name that is absolute or has `..` in it. Symbolic links are followed.
+    ///
     /// # Errors
     /// [`ErrorKind::Checkpoint`] if a file is damaged, a shard is missing, or a folder holds no
     /// model or several. [`ErrorKind::Io`] if a file cannot be read. The message names the file.

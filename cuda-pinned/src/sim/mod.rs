@@ -192,6 +192,10 @@ impl Sim {
 
     /// What is live now and what has gone wrong so far, after releasing the memory of dropped
     /// transfers that have finished. It does not wait for streams: see [`settle`](Self::settle).
+    ///
+    /// Memory that was unmapped while registered shows as such only while its address is unused,
+    /// and then as a registration that was never released. A free that a background destructor
+    /// enqueues on a stream that others know is reported too, since it can crash the driver.
     pub fn report(&self) -> Report {
         // First, so that a forked child panics before it can wait for one of the library's locks.
         drop(self.machine.lock());

@@ -224,6 +224,9 @@ impl<'a> UploadJob<'a> {
     /// Whether to bypass the page cache (`O_DIRECT`), which suits large files that are read once.
     /// Where the system or the file system cannot, they are read as usual, and so is a file on
     /// which anybody holds an `fcntl` lock.
+    ///
+    /// A file that you opened with `O_DIRECT` works at any offset and length: the flag is lifted
+    /// during each call that is not aligned.
     pub fn direct_io(&mut self, direct_io: bool) -> &mut Self {
         self.direct_io = direct_io;
         self
@@ -231,6 +234,7 @@ impl<'a> UploadJob<'a> {
 
     /// Calls `watcher` on the calling thread as the job advances, and about every 20 ms while it
     /// waits for the stream. [`ControlFlow::Break`] cancels what is left.
+    /// It cannot run while a reader or writer blocks.
     pub fn on_progress(
         &mut self,
         watcher: impl FnMut(Progress) -> ControlFlow<()> + 'a,
@@ -354,6 +358,12 @@ impl<'a> DownloadJob<'a> {
     /// On Linux, a job that only adds to the ends of files writes them on several threads. For
     /// that to work within one file, on ext4 or tmpfs, open it both to read and to write. A job
     /// never shortens a file, and one that is truncated meanwhile is an error.
+    ///
+    /// One file is split among threads from 8 MiB on, on overlayfs too. After an error each file
+    /// holds the start of its data; only a failed write or a killed process can leave zeroes in it.
+    /// Such a file is shorter than the finished one, unless the job also has a `writer`. The length
+    /// is checked around every write. On ext4, XFS, overlayfs and readable tmpfs files, so is
+    /// earlier data, which catches a truncation just before a write.
     pub fn file<T: Pod>(
         &mut self,
         source: impl DeviceSource<T> + 'a,

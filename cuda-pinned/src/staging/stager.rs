@@ -30,6 +30,10 @@ const UPLOAD_HEAD: usize = 1 << 10;
 /// job that waits for a busy stream does not hold up the others. It serves streams of every
 /// device, and is fastest on those of the NUMA node that it was made for.
 ///
+/// Jobs that wait for busy streams hold at most three quarters of the buffer, and jobs that run
+/// your code at most half. Workers follow the caller's NUMA policy. A child that your code forks
+/// inside a job gets [`ErrorKind::Forked`] from it, or aborts if a worker thread forked it.
+///
 /// ```
 /// use cuda_pinned::{DeviceBuf, Stager, Stream};
 /// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;

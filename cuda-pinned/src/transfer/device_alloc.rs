@@ -128,6 +128,7 @@ impl<T: Copy> DeviceBuf<T> {
     /// own uses on any stream or in any graph. If `stream` is capturing at that moment, or the
     /// view is inside an owner that the library drops for you, the memory stays until this
     /// library's next copy, allocation or `synchronize` on that stream.
+    /// In a capture, an `enqueue_` call on this memory blocks until the allocation has been made.
     ///
     /// # Errors
     /// As [`zeroed`](Self::zeroed), [`ErrorKind::Capturing`], and [`ErrorKind::Unsupported`] on a

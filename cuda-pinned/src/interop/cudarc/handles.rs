@@ -26,6 +26,11 @@ impl Stream {
     /// A cudarc stream, which this keeps alive. Its default stream gives [`legacy`](Self::legacy),
     /// and its per-thread stream, which candle runs on, gives [`per_thread`](Self::per_thread).
     ///
+    /// A call that is given a slice fails with `WrongDevice` if it is of another GPU, and with
+    /// `Capturing` if its stream, or one that last used it, is capturing. It also returns an error
+    /// that cudarc has stored, as cudarc's next call would. cudarc's copies of our buffers wait
+    /// even then, which costs about 200 bytes for each stream until the process ends.
+    ///
     /// ```no_run
     /// use cuda_pinned::{Stager, Stream};
     ///
