@@ -35,9 +35,12 @@ trap 'rm -rf "$scratch"' EXIT
 packages() { "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))'; }
 cp -r python/tests "$scratch"
 cd "$scratch" || exit
-for frameworks in "$tools" "$oldest"; do
+for frameworks in "$oldest" "$tools"; do
     "$frameworks/bin/python" -m venv --clear --without-pip env
     packages "$frameworks" >"$(packages env)/frameworks.pth"
     env/bin/python -m pip install --quiet --no-index cuda_pinned-*-abi3-*.whl
     env/bin/python -m pytest -q -rs tests
 done
+
+# The last environment has mypy. PyO3 adds `__all__`, which the stub has no need to repeat.
+env/bin/python -m mypy.stubtest --allowlist <(echo cuda_pinned._native.__all__) cuda_pinned._native

@@ -102,15 +102,14 @@ class SimulatedStream:
 
 # These two exist only with the Cargo feature `dlpack-tests`.
 def dlpack_export(
-    data: bytes,
+    bytes: bytes,
     element: str,
     owner: str,
     shape: Sequence[int] | None,
     strides: Sequence[int] | None,
     cuda_host: bool,
     versioned: bool,
-    /,
 ) -> tuple[Any, int]: ...
 def dlpack_copy(
-    capsule: object, element: str, data: bytes, write: bool, /
+    capsule: object, element: str, bytes: bytes, write: bool
 ) -> tuple[int, list[int], bytes]: ...
