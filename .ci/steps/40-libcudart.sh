@@ -1,10 +1,12 @@
 # shellcheck shell=bash
 # The safe crate on each real libcudart: loaded, linked and static.
 
+source dev/scripts/expect-tests.sh
+
 run_case() {
     local name=$1
     shift
-    cargo test --package cuda-pinned --test libcudart "$@" -- --ignored "$name"
+    expect_tests cargo test --package cuda-pinned --test libcudart "$@" -- --ignored "$name"
 }
 
 CUDA_PINNED_LIBCUDART=/nonexistent run_case without_libcudart

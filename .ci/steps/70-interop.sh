@@ -1,6 +1,8 @@
 # shellcheck shell=bash
 # The optional adapters: absent by default, each one alone, and all of them together.
 
+source dev/scripts/expect-tests.sh
+
 for package in cuda-pinned:'bytes|half|memmap2|num-complex|safetensors|tracing|cudarc' cuda-pinned-cli:'cudarc|arrow-.*'; do
     crates=$(cargo tree --locked --package "${package%%:*}" --edges normal,build --prefix none)
     if grep -E "^(${package#*:}) v" <<<"$crates"; then
@@ -14,5 +16,8 @@ for features in bytes dlpack half memmap2 num-complex safetensors tracing cudarc
     cargo check --locked --package cuda-pinned --features "$features"
 done
 
-cargo test --locked --all-features --lib --test suite -- interop::
-cargo test --locked --all-features --doc -- interop manual
+expect_tests cargo test --locked --all-features --lib -- interop::
+expect_tests cargo test --locked --all-features --test suite -- interop::
+for filter in interop manual; do
+    expect_tests cargo test --locked --all-features --doc -- "$filter"
+done

@@ -1,6 +1,8 @@
 # shellcheck shell=bash
 # The workers, the stager, the completion threads and the pool under ThreadSanitizer.
 
+source dev/scripts/expect-tests.sh
+
 # The standard library must be built with it too, or its locks look like races.
 host=$(rustc --print host-tuple)
 sysroot=$(rustc --print sysroot)
@@ -22,7 +24,11 @@ fi
 
 export RUSTC_BOOTSTRAP=1 RUSTFLAGS=-Zsanitizer=thread
 export TSAN_OPTIONS=halt_on_error=1:allocator_may_return_null=1
+suite=(cargo test -Zbuild-std --locked --test suite --target "$host" --target-dir target/sanitizers)
+
+"${suite[@]}" --no-run
+[[ -z ${BUILD_ONLY:-} ]] || exit 0
+
 for cases in random::threads memory::host_views:: transfer::graphs:: staging:: transfer::futures:: transfer::owned:: pool::; do
-    cargo test -Zbuild-std --locked ${BUILD_ONLY:+--no-run} --test suite --target "$host" \
-        --target-dir target/sanitizers -- "sim::$cases" --skip sim::pool::fork::
+    expect_tests "${suite[@]}" -- "sim::$cases" --skip sim::pool::fork::
 done

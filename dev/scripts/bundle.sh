@@ -46,6 +46,7 @@ if [[ -n ${SAMPLES:-} ]]; then
 fi
 
 install -m 755 dev/scripts/run-bundle.sh bundle/run.sh
+cp dev/scripts/expect-tests.sh bundle
 
 if $packaged; then
     dev/scripts/build-packaged.sh bundle/packaged

@@ -11,6 +11,8 @@
 # One more step, packaged, runs only when named, and needs `dev/scripts/bundle.sh --packaged`.
 set -uo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
+# shellcheck source=dev/scripts/expect-tests.sh
+source "$here/expect-tests.sh" || exit
 export CUDA_PINNED_REQUIRE_GPU=1
 
 python=(env "PYTHONPATH=$here/python${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1 "${PYTHON:-python3}" -B)
@@ -21,11 +23,13 @@ failed=0
 
 # attempt NAME SECONDS COMMAND...
 attempt() {
-    local name=$1 limit=$2 start=$SECONDS log=/dev/null result
+    local name=$1 limit=$2 start=$SECONDS log=/dev/null guard=() result
     shift 2
     [[ -d ${OUT:-} ]] && log=$OUT/$name.log
+    # pytest fails by itself when it selects nothing.
+    [[ $name =~ ^(suite|stress|sanitizer)$ ]] && guard=(expect_tests)
     echo "== $name"
-    timeout --kill-after=5 "$limit" "$@" 2>&1 | tee -a "$log"
+    "${guard[@]}" timeout --kill-after=5 "$limit" "$@" 2>&1 | tee -a "$log"
     result=${PIPESTATUS[0]}
     case $result in
     0) result=ok ;;
