@@ -1,6 +1,7 @@
 //! A case, and where and how it runs.
 
 use std::error::Error;
+use std::fmt;
 use std::time::Duration;
 
 use cuda_pinned::sim::{Sim, SimBuilder};
@@ -9,6 +10,25 @@ use cuda_pinned_rig::Rig;
 use super::child::Exit;
 
 pub type Outcome = Result<(), Box<dyn Error>>;
+
+/// Why this system cannot run a case.
+#[derive(Debug)]
+#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
+pub(super) struct Skipped(String);
+
+impl fmt::Display for Skipped {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl Error for Skipped {}
+
+/// What a case returns when this system lacks something that it needs. It shows as ignored.
+#[cfg(target_os = "linux")]
+pub fn skip(why: &str) -> Outcome {
+    Err(Box::new(Skipped(why.into())))
+}
 
 /// Lists a module's cases: `cases![both(a), sim(b).leaks(), gpu(c).own_process()];`.
 macro_rules! cases {

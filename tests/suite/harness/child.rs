@@ -12,6 +12,9 @@ use super::Outcome;
 /// Names the one case that a child is to run.
 pub const CASE_VARIABLE: &str = "CUDA_PINNED_SUITE_CHILD";
 
+/// The exit status of a child whose case was skipped. Its standard error says why.
+pub const SKIPPED: u8 = 77;
+
 /// How a case's process ended.
 pub struct Exit {
     pub status: ExitStatus,

@@ -13,10 +13,12 @@ use std::{env, thread};
 use cuda_pinned::Stream;
 use cuda_pinned::sim::Sim;
 use cuda_pinned_rig::Rig;
-use libtest_mimic::{Arguments, Failed, Trial};
+use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
-use case::Target;
+#[cfg(target_os = "linux")]
+pub use case::skip;
 pub use case::{Case, Outcome};
+use case::{Skipped, Target};
 pub use child::Exit;
 
 pub fn run(modules: &[fn() -> Vec<Case>]) -> ExitCode {
@@ -31,7 +33,10 @@ pub fn run(modules: &[fn() -> Vec<Case>]) -> ExitCode {
         return outcome.map_or_else(
             |error| {
                 eprintln!("{error}");
-                ExitCode::FAILURE
+                match error.is::<Skipped>() {
+                    true => child::SKIPPED.into(),
+                    false => ExitCode::FAILURE,
+                }
             },
             |()| ExitCode::SUCCESS,
         );
@@ -49,7 +54,7 @@ pub fn run(modules: &[fn() -> Vec<Case>]) -> ExitCode {
     let sanitized = env::var_os("CUDA_PINNED_UNDER_SANITIZER").is_some_and(|value| value == "1");
     let mut trials = Vec::from_iter(runs.map(|(case, target)| {
         let cannot_run = ignore_gpu || (sanitized && case.ends_a_held_stream);
-        Trial::test(case.name(target), move || supervise(case, target))
+        Trial::ignorable_test(case.name(target), move || supervise(case, target))
             .with_ignored_flag(target == Target::Gpu && cannot_run)
     }));
     trials.sort_by(|a, b| a.name().cmp(b.name()));
@@ -90,7 +95,7 @@ fn execute(case: Case, target: Target) -> Outcome {
     }
 }
 
-fn supervise(case: Case, target: Target) -> Result<(), Failed> {
+fn supervise(case: Case, target: Target) -> Result<Completion, Failed> {
     // Held for each GPU case, since a release stalls behind another case's waiting kernel. It is
     // set once a case has wrecked this process's context: later ones then get their own process.
     static GPU_WRECKED: Mutex<bool> = Mutex::new(false);
@@ -100,8 +105,12 @@ fn supervise(case: Case, target: Target) -> Result<(), Failed> {
     let name = case.name(target);
     if case.judge_exit.is_some() || wrecked.as_deref() == Some(&true) {
         let exit = child::run(&name, &[], case.limit)?;
+        if exit.status.code() == Some(child::SKIPPED.into()) {
+            return Ok(Completion::ignored_with(exit.stderr.trim_end()));
+        }
         let verdict = case.judge_exit.unwrap_or(Exit::success)(&exit);
         return verdict
+            .map(|()| Completion::Completed)
             .map_err(|error| format!("{error} ({})\n{}", exit.status, exit.stderr).into());
     }
 
@@ -127,11 +136,15 @@ fn watch(
     name: &str,
     limit: Duration,
     body: impl FnOnce() -> Outcome + Send + 'static,
-) -> Result<(), Ending> {
+) -> Result<Completion, Ending> {
     let (running, ended) = mpsc::channel::<()>();
     let thread = thread::Builder::new().name(name.into()).spawn(move || {
         let _running = running;
-        body().map_err(|error| error.to_string())
+        match body() {
+            Ok(()) => Ok(Completion::Completed),
+            Err(why) if why.is::<Skipped>() => Ok(Completion::ignored_with(why)),
+            Err(error) => Err(error.to_string()),
+        }
     });
     let thread = thread.map_err(|error| Ending::Failed(error.to_string()))?;
     if ended.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {

@@ -12,7 +12,7 @@ use cuda_pinned::{
 use cuda_pinned_rig::Rig;
 
 use crate::fixture::{PAGE, is_pinned, kind, read, refused, setup, sim};
-use crate::harness::Outcome;
+use crate::harness::{Outcome, skip};
 use crate::memory::raw_calls::{Registration, code};
 
 cases![
@@ -174,7 +174,10 @@ fn shared_pages_are_huge_where_the_system_allows(rig: &Rig) -> Outcome {
         start.cast::<u8>().write_volatile(0);
         libc::madvise(start, huge, MADV_COLLAPSE) == 0
     };
-    assert!(mapped.trim() != "0 kB" || !allowed);
+    if !allowed {
+        return skip("this system gives shared memory no huge pages");
+    }
+    assert_ne!(mapped.trim(), "0 kB");
     Ok(())
 }
 

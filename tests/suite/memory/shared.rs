@@ -14,7 +14,7 @@ use cuda_pinned_rig::{Rig, data};
 
 use crate::device::process::fork;
 use crate::fixture::{PAGE, eventually, kind, read, refused};
-use crate::harness::{Outcome, child};
+use crate::harness::{Outcome, child, skip};
 
 cases![
     both(the_fixed_surface_works),
@@ -144,8 +144,11 @@ fn pages_are_huge_in_every_mapping_where_the_kernel_can(rig: &Rig) -> Outcome {
     let memory = SharedMemory::create(8 * MIB + PAGE)?;
     let view = memory.pin(rig.device())?;
     let huge = huge_bytes(memory.as_ptr())?;
-    assert!(huge > 0 || !can);
     assert_eq!(huge_bytes(view.as_ptr())?, huge);
+    if !can {
+        return skip("this system gives shared memory no huge pages");
+    }
+    assert!(huge > 0);
     Ok(())
 }
 
@@ -168,18 +171,14 @@ fn pages_go_to_the_chosen_node(_: &Rig) -> Outcome {
             MPOL_F_ADDR,
         )
     };
-    // Containers often forbid the call, and `mbind` with it. The memory is made all the same.
-    assert_eq!(
-        mode,
-        if status == 0 {
-            libc::MPOL_PREFERRED
-        } else {
-            -1
-        }
-    );
     if fs::exists("/sys/devices/system/node")? {
         assert_eq!(kind(on(1000)), ErrorKind::InvalidArgument);
     }
+    // Containers often forbid the call, and `mbind` with it. The memory is made all the same.
+    if status != 0 {
+        return skip("no NUMA policy can be read here");
+    }
+    assert_eq!(mode, libc::MPOL_PREFERRED);
     Ok(())
 }
 

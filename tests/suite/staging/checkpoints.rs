@@ -13,7 +13,7 @@ use cuda_pinned::{DeviceBuf, ErrorKind, Progress, Result, Stager, Stream};
 use cuda_pinned_rig::{Rig, data};
 
 use crate::fixture::{sim, unwind, unwinds};
-use crate::harness::Outcome;
+use crate::harness::{Outcome, skip};
 use crate::staging::files::{contents, file_of};
 use crate::staging::{MIB, on_device};
 
@@ -209,16 +209,14 @@ fn other_file_systems_are_not_mapped(rig: &Rig) -> Outcome {
         .args(["-Urm", "sh", "-c", script])
         .arg(folder.path());
     let Ok(mut shell) = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn() else {
-        eprintln!("there is no `unshare` here");
-        return Ok(());
+        return skip("there is no `unshare` here");
     };
     let is_mounted = shell.stdout.take().unwrap().read(&mut [0])? == 1;
     let path = format!("/proc/{}/root{}/file", shell.id(), folder.path().display());
     let file = File::options().read(true).write(true).open(path);
     shell.wait()?;
     if !is_mounted {
-        eprintln!("nothing can be mounted here");
-        return Ok(());
+        return skip("nothing can be mounted here");
     }
     let (files, before) = ([file?], sim(rig).calls("mmap"));
     saver.save(&files, ONE, go_on)?;
@@ -390,10 +388,13 @@ fn a_file_that_is_truncated_meanwhile_is_an_error(rig: &Rig) -> Outcome {
 
 /// As when a write of the job's own lands just after the truncation.
 fn a_truncation_is_an_error_once_the_file_is_long_again(rig: &Rig) -> Outcome {
+    if !can_be_mapped(&two_handles()?[0]) {
+        return skip("the temporary folder is not on ext4, overlayfs or tmpfs");
+    }
     let saver = Saver::new(rig)?;
     for (old, handle) in [(3, 0), (3, 1), (LEN + 3, 0), (LEN + 3, 1)] {
         let handles = two_handles()?;
-        if file_system(&handles[0]) != EXT4 && (handle == 1 || !can_be_mapped(&handles[0])) {
+        if file_system(&handles[0]) != EXT4 && handle == 1 {
             continue;
         }
         handles[0].set_len(old as u64)?;

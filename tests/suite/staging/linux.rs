@@ -14,7 +14,7 @@ use cuda_pinned_rig::{Rig, data};
 
 use crate::device::process::fork;
 use crate::fixture::{PAGE, kind};
-use crate::harness::Outcome;
+use crate::harness::{Outcome, skip};
 use crate::staging::files::file_of;
 use crate::staging::fill::ask;
 use crate::staging::forks::*;
@@ -54,8 +54,7 @@ fn a_handle_for_direct_io_takes_any_offset_and_length(rig: &Rig) -> Outcome {
             .open(&path)
         {
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
-                eprintln!("the temporary folder has no direct I/O");
-                return Ok(());
+                return skip("the temporary folder has no direct I/O");
             }
             file => file?,
         };
@@ -246,6 +245,9 @@ fn cpus() -> libc::c_int {
 
 fn workers_do_not_keep_a_bound_callers_cpu(rig: &Rig) -> Outcome {
     let all = cpus();
+    if all == 1 {
+        return skip("this process has only one CPU");
+    }
     // The bound thread also builds the stager, and so is the first to start workers.
     let bound = || {
         // SAFETY: zeroes are an empty set, which has room for this CPU.
@@ -288,8 +290,7 @@ fn workers_follow_the_callers_numa_policy(rig: &Rig) -> Outcome {
     for mode in [DEFAULT, LOCAL, DEFAULT] {
         // SAFETY: these modes take no mask.
         if unsafe { libc::syscall(libc::SYS_set_mempolicy, mode, 0usize, 0usize) } != 0 {
-            eprintln!("no NUMA policy can be set here");
-            break;
+            return skip("no NUMA policy can be set here");
         }
         assert_eq!(ask(&stager, &stream, true, policy), mode);
     }

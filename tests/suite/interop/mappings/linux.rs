@@ -12,7 +12,7 @@ use cuda_pinned_rig::{Rig, data};
 use memmap2::{Advice, Mmap, MmapOptions};
 
 use crate::fixture::{PAGE, is_pinned, kind, read, refused, sim};
-use crate::harness::Outcome;
+use crate::harness::{Outcome, skip};
 
 const LARGE: usize = 64 << 20;
 const READ_ONLY: RegisterFlags = RegisterFlags::READ_ONLY;
@@ -103,6 +103,9 @@ pub fn huge_file_pages_that_cannot_be_split_are_refused(rig: &Rig) -> Outcome {
         )
     });
     assert_eq!(told, would_hang.then_some((ErrorKind::Unsupported, true)));
+    if !would_hang {
+        return skip("the working directory's files get no huge pages");
+    }
     Ok(())
 }
 
@@ -145,8 +148,7 @@ pub fn hugetlb_pages_are_not_charged_to_free_memory(rig: &Rig) -> Outcome {
         ErrorKind::OutOfMemory,
     );
     let Ok(huge) = options.huge(None).map_anon() else {
-        eprintln!("skipped: this system gives no hugetlb mapping");
-        return Ok(());
+        return skip("this system gives no hugetlb mapping");
     };
     let pinned = register(rig.device(), huge)?;
     assert!(is_pinned(rig, pinned.as_ptr())?);
