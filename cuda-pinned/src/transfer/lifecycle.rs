@@ -29,7 +29,7 @@ use std::sync::Arc;
 use super::Event;
 use crate::device::Lease;
 use crate::error::{Error, Result};
-use crate::memory::{GivenUp, Hold, Owner, Token};
+use crate::memory::{GivenUp, Hold, Owner, PoolId, Token};
 use crate::os;
 
 /// A submission that failed.
@@ -128,6 +128,10 @@ impl Kept {
         }
         self.leases.extend(other.leases);
         other.owners.into_iter().for_each(|owner| self.add(owner));
+    }
+
+    pub fn pools(&self) -> impl Iterator<Item = PoolId> {
+        self.owners.iter().filter_map(|one| one.pool(Token(())))
     }
 
     pub fn owner_count(&self) -> usize {

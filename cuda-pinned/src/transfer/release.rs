@@ -38,7 +38,12 @@ fn defer(owner: Box<dyn Owner + Send>) -> Deferred {
 /// Leaks what it is given and tells the user's hook, on the thread that drops it.
 pub(super) struct Report(pub Device, pub Kept, pub Error);
 
-impl Owner for Report {}
+impl Owner for Report {
+    /// So that a pool can learn of its loss where no thread can be started.
+    fn pool(&self, _: Token) -> Option<PoolId> {
+        self.1.pools().next()
+    }
+}
 
 impl Drop for Report {
     fn drop(&mut self) {
