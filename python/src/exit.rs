@@ -4,37 +4,58 @@
 //! is. So the package's `atexit` handler closes the way beforehand.
 #![forbid(unsafe_code)]
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-use std::thread;
+use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
+use std::{process, thread};
 
 use pyo3::prelude::*;
 
+/// A callback that never returns must not keep the program from ending.
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
+
 static IS_CLOSED: AtomicBool = AtomicBool::new(false);
 
-/// The threads that have found the way open, and have yet to get the GIL.
-static ATTACHING: AtomicUsize = AtomicUsize::new(0);
+/// The threads that are in [`attach_unless_exiting`], with their process's id in the upper half.
+static INSIDE: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    /// The process in which this thread is one of those, or 0.
+    static COUNTED_IN: Cell<u32> = const { Cell::new(0) };
+}
+
+/// A forked child has none of the threads that its parent counted.
+fn count(inside: u64, id: u32) -> u64 {
+    match inside >> 32 == u64::from(id) {
+        true => inside & u64::from(u32::MAX),
+        false => 0,
+    }
+}
 
 /// `None` once the program is ending. The job goes on, since a later handler may wait for it.
+///
+/// The thread counts until `work` returns, since that may let go of the GIL and take it again.
 pub fn attach_unless_exiting<R>(work: impl FnOnce(Python<'_>) -> R) -> Option<R> {
-    ATTACHING.fetch_add(1, SeqCst);
-    if IS_CLOSED.load(SeqCst) {
-        ATTACHING.fetch_sub(1, SeqCst);
-        return None;
+    let id = process::id();
+    let before = COUNTED_IN.replace(id);
+    let step = u64::from(before != id);
+    let entered = |inside| Some((u64::from(id) << 32) + count(inside, id) + step);
+    _ = INSIDE.fetch_update(SeqCst, SeqCst, entered);
+    let result = (!IS_CLOSED.load(SeqCst)).then(|| Python::attach(work));
+    if process::id() == id {
+        INSIDE.fetch_sub(step, SeqCst);
     }
-    Some(Python::attach(|py| {
-        ATTACHING.fetch_sub(1, SeqCst);
-        work(py)
-    }))
+    COUNTED_IN.set(before);
+    result
 }
 
 #[pyfunction]
 pub fn at_exit(py: Python<'_>) {
     IS_CLOSED.store(true, SeqCst);
-    // Not for ever, since a forked child may have counted a thread of its parent's.
-    let deadline = Instant::now() + Duration::from_secs(1);
+    let (id, deadline) = (process::id(), Instant::now() + LONGEST_WAIT);
+    let own = u64::from(COUNTED_IN.get() == id);
     py.detach(|| {
-        while ATTACHING.load(SeqCst) > 0 && Instant::now() < deadline {
+        while count(INSIDE.load(SeqCst), id) > own && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(1));
         }
     });

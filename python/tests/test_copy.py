@@ -211,3 +211,42 @@ time.sleep(0.21)
 libc = ctypes.CDLL(None)
 libc["__cxa_atexit"](libc.usleep, ctypes.c_void_p(400_000), None)
 """)
+
+
+IN_A_CALLBACK = """
+import atexit, ctypes, os, threading, time
+from cuda_pinned import _native
+
+_native.use_simulator(1)
+stream, there = _native.SimulatedStream(), _native.SimulatedMemory(0, 8 << 20)
+host = ctypes.create_string_buffer(8 << 20)
+piece = ctypes.addressof(host), ctypes.addressof(ctypes.c_char.from_buffer(there)), 8 << 20
+stream.hold()
+entered, left = threading.Event(), threading.Event()
+
+def callback(done):
+    entered.set()
+    {inside}
+    left.set()
+
+job = 0, stream.handle(), (stream, host, there), callback
+threading.Thread(target=_native.download, args=(job, [piece], False), daemon=True).start()
+entered.wait()
+"""
+
+
+def test_the_exit_waits_for_a_callback_that_has_released_the_gil(run_script):
+    script = IN_A_CALLBACK.format(inside="time.sleep(0.3)")
+    run_script(f"{script}atexit._run_exitfuncs(); assert left.is_set()")
+
+
+def test_the_exit_waits_neither_for_its_own_thread_nor_for_a_parents(run_script):
+    run_script(IN_A_CALLBACK.format(inside="_native.at_exit()") + "assert left.wait(5)")
+    run_script(f"""{IN_A_CALLBACK.format(inside="left.wait()")}
+if os.fork() == 0:
+    start = time.monotonic()
+    _native.at_exit()
+    os._exit(time.monotonic() - start > 5)
+left.set()
+assert os.wait()[1] == 0
+""")
