@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import types
 import weakref
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import cuda_pinned.torch as cpt
@@ -121,7 +121,9 @@ class Record:
 
 
 class Wrapper(MutableMapping):
-    def __init__(self, **items):
+    __slots__ = ("_items",)
+
+    def __init__(self, items):
         self._items = items
 
     def __getitem__(self, key):
@@ -140,12 +142,60 @@ class Wrapper(MutableMapping):
         return len(self._items)
 
 
+class AttrDict(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class Logged(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.latest = items
+
+    def __setitem__(self, key, value):
+        super().__setitem__(key, value)
+        self.latest[key] = value
+
+
+@dataclasses.dataclass
+class Derived:
+    x: Tensor
+
+    def __post_init__(self):
+        self.more = [self.x]
+
+
+class Spread(tuple):
+    def __new__(cls, *items):
+        return super().__new__(cls, items)
+
+
+class Rows(Sequence):
+    def __init__(self, whole):
+        self.whole = whole
+
+    def __getitem__(self, index):
+        return self.whole[index]
+
+    def __len__(self):
+        return len(self.whole)
+
+
 CONTAINERS = {
     "list subclass": (lambda t: Clips([t], 16_000), lambda c: c[0] if c.rate == 16_000 else None),
     "dataclass": (lambda t: Record(t, []), lambda c: c.x),
     "deque": (lambda t: collections.deque([t, range(9)], 4), lambda c: c[0] if c.maxlen else None),
     "read-only mapping": (lambda t: types.MappingProxyType({"x": t}), lambda c: c["x"]),
-    "own mapping": (lambda t: Wrapper(x=t), lambda c: c["x"]),
+    "own mapping": (lambda t: Wrapper({"x": t}), lambda c: c["x"]),
+    "two wrappers": (lambda t: Wrapper(collections.UserDict(x=t)), lambda c: c["x"]),
+    "own sequence": (lambda t: Rows([t]), lambda c: c.whole[0]),
+    "attribute dict": (lambda t: AttrDict(x=t), lambda c: c.x if vars(c) is c else None),
+    "dict with a log": (lambda t: Logged(x=t), lambda c: c.latest["x"]),
+    "defaultdict": (lambda t: collections.defaultdict(int, x=t), lambda c: [c["x"]][c["y"]]),
+    "no field": (Derived, lambda c: c.more[0]),
+    "tuple subclass": (lambda t: Spread(1, t), lambda c: c[1]),
+    "PyTorch's tuple": (lambda t: torch.return_types.max([t, t]), lambda c: c.values),
 }
 
 
@@ -158,6 +208,23 @@ def test_other_containers_are_looked_into_and_left_unchanged(gpu, make, get):
         assert type(result) is type(data)
         assert gpu.holds(get(result)) and same(get(result), values)
     assert get(data) is values
+
+
+def test_items_that_are_made_on_demand_come_in_a_plain_container(gpu):
+    whole = noise(3, 2)
+    rows = cpt.to_cuda(Rows(whole))
+    assert type(rows) is list and all(map(gpu.holds, rows)) and same(torch.stack(rows), whole)
+
+
+def test_a_module_that_is_a_dataclass_stays_itself(gpu):
+    @dataclasses.dataclass(eq=False)
+    class Net(torch.nn.Module):
+        def __post_init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(2, 2)
+
+    model = cpt.to_cuda(Net())
+    assert cpt.offload(model).restore() is model
 
 
 def test_a_container_may_refer_to_itself(gpu):
