@@ -2,7 +2,11 @@
 
 import copy
 import gc
+import itertools
+import linecache
+import sys
 import weakref
+from functools import partial
 
 import cuda_pinned
 import cuda_pinned.torch as cpt
@@ -74,6 +78,61 @@ def test_an_offload_between_forward_and_backward_keeps_the_gradients(gpu):
     cpt.offload(model).restore()
     sum(losses).backward()
     assert same(model.weight.grad, twin.weight.grad)
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_an_earlier_graph_writes_no_gradient_while_the_module_is_away(gpu, has_gradients):
+    model, inputs, seen = cpt.to_cuda(nn.Linear(4, 4)), gpu.put(torch.ones(1, 4)), []
+    if has_gradients:
+        model.weight.grad, model.bias.grad = (gpu.put(torch.zeros(*s)) for s in ([4, 4], [4]))
+    model.bias.register_hook(seen.append)
+    loss, away = model(inputs).sum(), cpt.offload(model)
+    with pytest.raises(OffloadedError):
+        loss.backward()
+    away.restore()(inputs).sum().backward()
+    assert len(seen) == 1 and all(p.grad.eq(1).all() for p in model.parameters())
+
+
+def is_interrupted(line, call):
+    """Raises `KeyboardInterrupt` before that many lines of the offloading code have run."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        file = frame.f_code.co_filename
+        if not file.endswith(("_offload.py", "_modules.py")):
+            return None
+        # No signal can come between a `with` block and its `__exit__`, but a trace can.
+        is_with = linecache.getline(file, frame.f_lineno).lstrip().startswith("with ")
+        if event == "line" and not is_with and next(lines) == line:
+            raise KeyboardInterrupt
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(before)
+    return False
+
+
+@pytest.mark.parametrize("stopped", ["offload", "restore"])
+def test_ctrl_c_at_any_line_loses_nothing(gpu, stopped):
+    values = torch.randn(2, 2)
+    for line in itertools.count():
+        model = nn.ParameterList([gpu.put(values)])
+        model.register_buffer("tied", model[0].detach())
+        call = cpt.offload(model).restore if stopped == "restore" else partial(cpt.offload, model)
+        if not is_interrupted(line, call):
+            break
+        cpt.to_cuda(model)
+        assert (type(model[0]), type(model.tied)) == (nn.Parameter, torch.Tensor)
+        assert same(model[0], values) and model.tied.data_ptr() == model[0].data_ptr()
+        assert vars(model[0]) == vars(model.tied) == {}
+        model[0].sum().backward()
+    assert line > 30
 
 
 def test_a_module_is_not_lost_with_the_result_of_offload(gpu):

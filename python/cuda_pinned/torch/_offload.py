@@ -40,12 +40,14 @@ class Offloaded(Generic[T]):
 
     def __init__(self, outline: Any, loose: list[_Away]) -> None:
         self._outline, self._loose = outline, loose
-        # The modules that are away, and each of their tensors with its own class.
+        # The modules that are away, and their tensors.
         self._modules: list[nn.Module] = []
-        self._absent: list[tuple[Tensor, type[Tensor], _Away]] = []
+        self._absent: list[tuple[_modules.Member, _Away]] = []
+        # The memory that some of those are back in, so that ties outlast an interruption.
+        self._back: dict[_Bytes, Tensor] = {}
 
     def _memories(self) -> list[_Bytes]:
-        aways = (*self._loose, *(away for _, _, away in self._absent))
+        aways = (*self._loose, *(away for _, away in self._absent))
         return list(dict.fromkeys(away.memory for away in aways))
 
     @property
@@ -72,26 +74,31 @@ class Offloaded(Generic[T]):
         for gpu, its_pieces in pieces.items():
             _native.unpack((gpu, _cuda.stream(gpu), made, None), its_pieces)
 
+        # Each step can be repeated, and its record goes last, since Ctrl-C can come anywhere.
         while self._absent:
-            tensor, kind, away = self._absent.pop()
-            tensor.__class__ = kind
-            del vars(tensor)["restore"]
-            _modules.replace_data(tensor, functools.partial(away.layout.over, made[away.memory]))
+            member, away = self._absent[-1]
+            back = self._back.setdefault(away.memory, made[away.memory])
+            member.come_back(functools.partial(away.layout.over, back))
+            self._absent.pop()
+        self._back.clear()
         while self._modules:
             # A recurrent module then lays its weights out for cuDNN again.
-            self._modules.pop()._apply(lambda tensor: tensor)  # type: ignore[no-untyped-call]
+            self._modules[-1]._apply(lambda tensor: tensor)  # type: ignore[no-untyped-call]
+            self._modules.pop()
         loose = {away: away.layout.over(made[away.memory]) for away in self._loose}
         return map_leaves(_Away, loose.__getitem__, self._outline)  # type: ignore[no-any-return]
 
     def _take(self, modules: list[nn.Module], members: list[tuple[Tensor, _Away]]) -> None:
         self._modules = modules
-        for tensor, away in members:
-            nothing = functools.partial(_cuda.empty, [0], tensor.dtype, away.memory.gpu)
-            _modules.replace_data(tensor, nothing)
-            self._absent.append((tensor, type(tensor), away))
-            vars(tensor)["restore"] = self.restore
-            is_parameter = isinstance(tensor, nn.Parameter)
-            tensor.__class__ = _modules.AbsentParameter if is_parameter else _modules.Absent
+        self._absent = [(_modules.Member(tensor, self.restore), away) for tensor, away in members]
+        before = [tensor.detach() for tensor, _ in members]
+        try:
+            for (member, away), data in zip(self._absent, before, strict=True):
+                member.leave(functools.partial(_cuda.empty, [0], data.dtype, away.memory.gpu))
+        except BaseException:
+            for (member, _), data in zip(self._absent, before, strict=True):
+                member.come_back(data.detach)
+            raise
 
 
 class _Survey:
@@ -150,9 +157,5 @@ def offload(tensors: T) -> Offloaded[T]:
             memory.packed = packed
 
     result = Offloaded[T](outline, [away for _, away in survey.loose.values()])
-    try:
-        result._take(survey.modules, list(survey.members.values()))
-    except BaseException:
-        result.restore()
-        raise
+    result._take(survey.modules, list(survey.members.values()))
     return result
