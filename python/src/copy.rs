@@ -35,9 +35,9 @@ pub fn upload(py: Python<'_>, job: Job, pieces: Vec<Piece>) -> Result {
             |(from, to, bytes)| unsafe { job.view(to, bytes).map(|to| (host(from, bytes), to)) };
         if let [piece @ (_, _, ..SHORT)] = pieces[..] {
             let (from, to) = ends(piece)?;
-            job.stager.upload(&job.stream, from, to)?;
+            job.gpu.stager()?.upload(&job.stream, from, to)?;
         } else {
-            let mut uploads = job.stager.uploads(&job.stream);
+            let mut uploads = job.gpu.stager()?.uploads(&job.stream);
             for piece in pieces {
                 let (from, to) = ends(piece)?;
                 uploads.slice(from, to);
@@ -56,9 +56,9 @@ pub fn download(py: Python<'_>, job: Job, pieces: Vec<Piece>, fresh: bool) -> Re
         if let [(to, from, bytes @ ..SHORT)] = pieces[..] {
             // SAFETY: the piece lies in the job's owners, which the user leaves alone meanwhile.
             let (from, to) = unsafe { (job.view(from, bytes)?, host_mut(to, bytes)) };
-            return Ok(job.stager.download(&job.stream, from, to)?);
+            return Ok(job.gpu.stager()?.download(&job.stream, from, to)?);
         }
-        let mut downloads = job.stager.downloads(&job.stream);
+        let mut downloads = job.gpu.stager()?.downloads(&job.stream);
         for (to, from, bytes) in pieces {
             // SAFETY: as above, and the destinations are disjoint.
             unsafe {

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use cuda_pinned::{DeviceView, Progress, Stager, Stream};
+use cuda_pinned::{DeviceView, Event, Progress, Stream};
 use pyo3::prelude::*;
 
 use crate::error::{Failure, Result};
@@ -53,6 +53,21 @@ impl<'a> Reporter<'a> {
         reported.unwrap_or(Ok(()))
     }
 
+    /// Reports until `poll`, which may block for the time that it is given, has a result.
+    pub fn until<T>(&self, mut poll: impl FnMut(Duration) -> Option<T>) -> PyResult<T> {
+        loop {
+            match poll(REPORT_EVERY) {
+                Some(result) => return Ok(result),
+                None => self.advance(0)?,
+            }
+        }
+    }
+
+    pub fn wait(&self, event: &Event) -> Result {
+        self.until(|time| event.wait_timeout(time).then_some(()))?;
+        Ok(event.wait()?)
+    }
+
     /// For `on_progress`. An exception cancels the job, and is kept for [`Job::run`] to raise.
     pub fn watcher(&self) -> impl FnMut(Progress) -> ControlFlow<()> {
         |progress| match self.advance(progress.done.saturating_sub(self.done.get())) {
@@ -72,7 +87,7 @@ pub struct Job(usize, usize, Py<PyAny>, Option<Py<PyAny>>);
 /// A job that is running, without the GIL.
 #[derive(Debug)]
 pub struct Running<'a> {
-    pub stager: &'a Stager,
+    pub gpu: &'static Gpu,
     pub stream: Stream,
     pub reporter: Reporter<'a>,
     owners: Arc<Owners>,
@@ -83,17 +98,27 @@ impl Job {
         self.0
     }
 
-    /// Calls `work` without the GIL. If that succeeds, it must have waited for its copies.
+    /// As [`start`](Self::start), for `work` that has waited for its copies if it succeeds.
+    pub fn run(self, py: Python<'_>, work: impl FnOnce(&Running<'_>) -> Result + Send) -> Result {
+        self.start(py, work)?.1.release(py);
+        Ok(())
+    }
+
+    /// Calls `work` without the GIL, and gives the owners, to release when its copies have ended.
     ///
     /// A job that stops early does not wait. The library then holds the owners until the stream
     /// has passed, and a later call lets go of them.
-    pub fn run(self, py: Python<'_>, work: impl FnOnce(&Running<'_>) -> Result + Send) -> Result {
+    pub fn start<T: Send>(
+        self,
+        py: Python<'_>,
+        work: impl FnOnce(&Running<'_>) -> Result<T> + Send,
+    ) -> Result<(T, Arc<Owners>)> {
         let Self(ordinal, handle, owners, callback) = self;
         let gpu = Gpu::get(py, ordinal)?;
         let owners = Arc::new(Owners::new(owners, &gpu.dropped));
-        py.detach(|| {
+        let started = py.detach(|| {
             let running = Running {
-                stager: gpu.stager()?,
+                gpu,
                 // SAFETY: it is a framework's current stream, which this thread keeps current.
                 stream: unsafe { gpu.stream(handle) }?,
                 reporter: Reporter::new(callback.as_ref()),
@@ -103,8 +128,7 @@ impl Job {
             let raised = running.reporter.raised.take();
             raised.map_or(result, |error| Err(Failure::Python(error)))
         })?;
-        owners.release(py);
-        Ok(())
+        Ok((started, owners))
     }
 }
 
@@ -119,10 +143,6 @@ impl Running<'_> {
 
     /// Waits for the end of an upload, which is still in flight when the stager returns.
     pub fn finish(&self) -> Result {
-        let event = self.stream.record()?;
-        while !event.wait_timeout(REPORT_EVERY) {
-            self.reporter.advance(0)?;
-        }
-        Ok(event.wait()?)
+        self.reporter.wait(&self.stream.record()?)
     }
 }

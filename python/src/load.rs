@@ -18,7 +18,8 @@ use crate::checkpoint::Stored;
 use crate::copy::host_mut;
 use crate::error::{Failure, Result};
 use crate::gpu::{Gpu, lock};
-use crate::job::{HOST_STEP, Reporter};
+use crate::job::{HOST_STEP, Job, Reporter};
+use crate::owners::Owners;
 
 /// A tensor that is not empty, and the address at which it is to lie.
 type Piece = (Py<Stored>, u64);
@@ -33,6 +34,7 @@ struct Batch {
     /// Behind the work that may still be using the memory.
     after: Event,
     pieces: Vec<(Tensor, u64)>,
+    owners: Arc<Owners>,
 }
 
 #[derive(Debug, Default)]
@@ -46,14 +48,13 @@ struct Shared {
 #[derive(Debug)]
 #[pyclass(module = "cuda_pinned._native")]
 pub struct Loader {
-    gpu: &'static Gpu,
     shared: Arc<Shared>,
     /// `None` once it is closed. The thread says whether its copies are known to have ended.
     worker: Option<(Sender<Batch>, JoinHandle<bool>)>,
     /// For each batch, an event behind its copies.
     enqueued: Mutex<Receiver<Result<Event>>>,
     /// For each batch that has not been waited for, what keeps its memory alive.
-    owners: VecDeque<Py<PyAny>>,
+    owners: Mutex<VecDeque<Arc<Owners>>>,
     process: u32,
 }
 
@@ -83,38 +84,44 @@ impl Loader {
             .name("cuda-pinned-load".into())
             .spawn(work)?;
         Ok(Self {
-            gpu,
             shared,
             worker: Some((batches, thread)),
             enqueued: Mutex::new(enqueued),
-            owners: VecDeque::new(),
+            owners: Mutex::default(),
             process: process::id(),
         })
     }
 
-    /// Queues a batch, which starts after the work that is on `stream` now.
-    fn add(&mut self, stream: usize, owners: Py<PyAny>, pieces: Vec<Piece>) -> Result {
-        // SAFETY: it is a framework's current stream, which this thread keeps current.
-        let after = unsafe { self.gpu.stream(stream) }?.record()?;
+    /// Queues a batch, which starts after the work that is on the job's stream now.
+    fn add(&self, py: Python<'_>, job: Job, pieces: Vec<Piece>) -> Result {
+        let sender = self.sender()?;
         let pieces = Vec::from_iter(pieces.iter().map(|(one, to)| (one.get().0.clone(), *to)));
-        self.owners.push_back(owners);
+        let (after, owners) = job.start(py, |job| Ok(job.stream.record()?))?;
+        lock(&self.owners).push_back(owners.clone());
         // If the thread has failed, `wait` says why.
-        _ = self.sender()?.send(Batch { after, pieces });
+        _ = sender.send(Batch {
+            after,
+            pieces,
+            owners,
+        });
         Ok(())
     }
 
-    /// Waits a moment for the earliest batch that is left, and says whether it has arrived.
-    fn wait(&mut self, py: Python<'_>) -> Result<bool> {
+    /// Waits for the earliest batch that is left. `callback` gets 0, and can ask for `done`.
+    fn wait(&self, py: Python<'_>, callback: Option<Py<PyAny>>) -> Result {
         self.sender()?;
-        let arrived = py.detach(|| match lock(&self.enqueued).recv_timeout(GLANCE) {
-            Ok(enqueued) => Ok(enqueued?.wait().map(|()| true)?),
-            Err(RecvTimeoutError::Timeout) => Ok(false),
-            Err(RecvTimeoutError::Disconnected) => Err(ended()),
+        py.detach(|| {
+            let reporter = Reporter::new(callback.as_ref());
+            let enqueued =
+                reporter.until(|time| match lock(&self.enqueued).recv_timeout(time) {
+                    Err(RecvTimeoutError::Timeout) => None,
+                    received => Some(received.unwrap_or_else(|_| Err(ended()))),
+                })?;
+            reporter.wait(&enqueued?)
         })?;
-        if arrived {
-            self.owners.pop_front();
-        }
-        Ok(arrived)
+        let arrived = lock(&self.owners).pop_front();
+        arrived.inspect(|owners| owners.release(py));
+        Ok(())
     }
 
     /// The bytes that have been read so far.
@@ -125,8 +132,10 @@ impl Loader {
 
     /// Stops. Its stream waits for no other, so that takes a moment at most.
     fn close(&mut self, py: Python<'_>) {
-        py.detach(|| self.stop());
-        self.owners.clear();
+        if py.detach(|| self.stop()) {
+            let left = mem::take(&mut *lock(&self.owners));
+            left.iter().for_each(|owners| owners.release(py));
+        }
     }
 }
 
@@ -144,20 +153,20 @@ impl Loader {
         worker.map(|(sender, _)| sender).ok_or_else(ended)
     }
 
-    fn stop(&mut self) {
+    /// Whether its copies are known to have ended. If not, the library keeps their owners.
+    fn stop(&mut self) -> bool {
         let Some((batches, thread)) = self.worker.take() else {
-            return;
+            return false;
         };
         if self.process != process::id() {
-            // The channels may be locked for good, and the memory is the parent's to free.
+            // The channels may be locked for good.
             let enqueued = mem::replace(&mut self.enqueued, Mutex::new(mpsc::channel().1));
-            return mem::forget((batches, thread, enqueued, mem::take(&mut self.owners)));
+            mem::forget((batches, thread, enqueued));
+            return false;
         }
         self.shared.stop.store(true, Relaxed);
         drop(batches);
-        if !thread.join().unwrap_or(false) {
-            mem::forget(mem::take(&mut self.owners));
-        }
+        thread.join().unwrap_or(false)
     }
 }
 
@@ -189,9 +198,9 @@ fn load(
         .chunk_by(|one, next| next.1.wrapping_sub(end(one)) < ALIGNMENT)
     {
         let (start, bytes) = (run[0].1, (end(&run[run.len() - 1]) - run[0].1) as usize);
-        // SAFETY: the range is tensors and padding in their pages. The loader keeps their owners
-        // until this stream has passed.
-        let all = unsafe { DeviceView::<u8>::from_raw(&gpu.device, start, bytes, ()) }?;
+        let owners = batch.owners.clone();
+        // SAFETY: the range is tensors and padding in their pages, which the owners keep alive.
+        let all = unsafe { DeviceView::<u8>::from_raw(&gpu.device, start, bytes, owners) }?;
         for (tensor, address) in run {
             let at = (address - start) as usize;
             uploads.tensor(tensor, all.slice(at..at + tensor.bytes())?);

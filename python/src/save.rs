@@ -19,7 +19,7 @@ pub fn save_from_device(py: Python<'_>, job: Job, path: PathBuf, pieces: Vec<Pie
         // Several threads can write one file only if it is open to read as well.
         let file = File::options().read(true).write(true).open(path)?;
         let mut offset = file.metadata()?.len();
-        let mut downloads = job.stager.downloads(&job.stream);
+        let mut downloads = job.gpu.stager()?.downloads(&job.stream);
         for (address, bytes) in pieces {
             // SAFETY: the range is a tensor among the job's owners.
             downloads.file(unsafe { job.view(address, bytes) }?, &file, offset);

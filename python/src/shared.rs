@@ -3,15 +3,15 @@
 use std::ffi::c_int;
 #[cfg(unix)]
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::Arc;
 
-use cuda_pinned::{DeviceView, HostView, Upload};
+use cuda_pinned::{HostView, Upload};
 use pyo3::ffi;
 use pyo3::prelude::*;
 
 use crate::error::Result;
-use crate::gpu::{Gpu, lock};
+use crate::gpu::Gpu;
+use crate::job::{Job, Reporter};
 use crate::memory;
 use crate::owners::Owners;
 
@@ -43,8 +43,7 @@ impl SharedMemory {
 
     fn pin(&self, py: Python<'_>, ordinal: usize) -> Result<SharedPin> {
         let gpu = Gpu::get(py, ordinal)?;
-        let view = py.detach(|| self.0.pin(&gpu.device))?;
-        Ok(SharedPin { gpu, view })
+        Ok(SharedPin(py.detach(|| self.0.pin(&gpu.device))?))
     }
 
     unsafe fn __getbuffer__(
@@ -61,10 +60,7 @@ impl SharedMemory {
 
 #[derive(Debug)]
 #[pyclass(frozen, module = "cuda_pinned._native")]
-pub struct SharedPin {
-    gpu: &'static Gpu,
-    view: HostView<u8>,
-}
+pub struct SharedPin(HostView<u8>);
 
 #[pymethods]
 impl SharedPin {
@@ -72,51 +68,41 @@ impl SharedPin {
     fn upload(
         &self,
         py: Python<'_>,
-        stream: usize,
-        owners: Py<PyAny>,
+        job: Job,
         pieces: Vec<(usize, u64, usize)>,
     ) -> Result<Uploads> {
-        self.gpu.dropped.release(py);
-        let owners = Arc::new(Owners::new(owners, &self.gpu.dropped));
-        py.detach(|| {
-            // SAFETY: it is one of PyTorch's streams, which are never destroyed.
-            let stream = unsafe { self.gpu.stream(stream) }?;
-            let mut started = Vec::with_capacity(pieces.len());
-            for (offset, address, bytes) in pieces {
-                let from = self.view.slice(offset..offset.saturating_add(bytes))?;
-                // SAFETY: the range lies in the owners, which the view keeps alive.
-                let to = unsafe {
-                    DeviceView::<u8>::from_raw(&self.gpu.device, address, bytes, owners.clone())
-                }?;
-                started.push(stream.upload(from, to)?);
-            }
-            Ok(Uploads(Mutex::new(started), owners))
-        })
+        let (started, owners) = job.start(py, |job| {
+            let start = |(offset, address, bytes): (usize, _, _)| {
+                let from = self.0.slice(offset..offset.saturating_add(bytes))?;
+                // SAFETY: the range lies in the job's owners.
+                let to = unsafe { job.view(address, bytes) }?;
+                Ok(job.stream.upload(from, to)?)
+            };
+            pieces.into_iter().map(start).collect()
+        })?;
+        Ok(Uploads(started, owners))
     }
 }
 
 /// Copies in flight. Dropping them does not wait.
 #[derive(Debug)]
-#[pyclass(frozen, module = "cuda_pinned._native")]
-pub struct Uploads(Mutex<Vec<Upload<HostView<u8>>>>, Arc<Owners>);
+#[pyclass(module = "cuda_pinned._native")]
+pub struct Uploads(Vec<Upload<HostView<u8>>>, Arc<Owners>);
 
 #[pymethods]
 impl Uploads {
     /// After Ctrl-C it can be called again.
-    fn wait(&self, py: Python<'_>) -> Result {
-        loop {
-            let Some(upload) = lock(&self.0).pop() else {
-                self.1.release(py);
-                return Ok(());
-            };
-            let (done, upload) =
-                py.detach(|| (upload.wait_timeout(Duration::from_millis(100)), upload));
-            if done {
-                upload.wait()?;
-            } else {
-                lock(&self.0).push(upload);
-                py.check_signals()?;
+    fn wait(&mut self, py: Python<'_>) -> Result {
+        py.detach(|| -> Result {
+            // They are on one stream, so the last one ends last.
+            if let Some(last) = self.0.last() {
+                Reporter::new(None).wait(last.as_ref())?;
             }
-        }
+            self.0
+                .drain(..)
+                .try_for_each(|upload| Ok(upload.wait().map(drop)?))
+        })?;
+        self.1.release(py);
+        Ok(())
     }
 }

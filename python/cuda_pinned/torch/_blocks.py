@@ -43,8 +43,8 @@ class Blocks:
                 made = {placed: placed.layout.empty(gpu) for placed in filled.placed}
                 tensors.extend(made.values())
                 pieces = [(placed.offset, t.data_ptr(), t.nbytes) for placed, t in made.items()]
-                uploads = pin.upload(_cuda.stream(gpu), [t.detach() for t in tensors], pieces)
-                self._in_flight.append((uploads, filled.lease))
+                job = gpu, _cuda.stream(gpu), [t.detach() for t in tensors], None
+                self._in_flight.append((pin.upload(job, pieces), filled.lease))
             batch = map_leaves(Placed, made.__getitem__, batch)
         return batch if filled.is_whole else to_cuda([batch], gpu)[0]
 

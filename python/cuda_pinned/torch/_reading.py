@@ -130,17 +130,19 @@ class Reading:
                 if batch.gpu not in self._loaders:
                     self._loaders[batch.gpu] = _native.Loader(batch.gpu, self._direct_io)
                     loaders.callback(self._loaders[batch.gpu].close)
-                self._loaders[batch.gpu].add(_cuda.stream(batch.gpu), *batch.allocate())
+                owners, pieces = batch.allocate()
+                job = batch.gpu, _cuda.stream(batch.gpu), owners, None
+                self._loaders[batch.gpu].add(job, pieces)
                 self._report()
 
     def _finish(self, batch: _Batch) -> None:
+        callback = self._report if self._progress else None
         if batch.gpu == HOST:
             _owners, pieces = batch.allocate()
-            _native.load_to_host(pieces, self._report if self._progress else None)
+            _native.load_to_host(pieces, callback)
             self._done_on_host += batch.nbytes
         else:
-            while not self._loaders[batch.gpu].wait():
-                self._report()
+            self._loaders[batch.gpu].wait(callback)
         self._report()
 
     def _report(self, more: int = 0) -> None:
