@@ -1,7 +1,6 @@
 """Any framework's array, described by where its bytes are."""
 
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -92,18 +91,18 @@ class _NumPyLike(Array):
 
     def packed(self, *, keep_values: bool) -> Array:
         if keep_values:
-            return describe(self.owner.copy(order="C"))
-        return describe(self._module.empty(self.shape, self.owner.dtype))
+            return type(self)(self.owner.copy(order="C"), self._module)
+        return type(self)(self._module.empty(self.shape, self.owner.dtype), self._module)
 
 
-class _NumPy(_NumPyLike):
+class NumPyArray(_NumPyLike):
     def __init__(self, array: Any, numpy: Any) -> None:
         super().__init__(array, numpy)
         self.address, self.gpu = array.ctypes.data, HOST
         self.is_writable &= array.flags.writeable
 
 
-class _CuPy(_NumPyLike):
+class CuPyArray(_NumPyLike):
     def __init__(self, array: Any, cupy: Any) -> None:
         super().__init__(array, cupy)
         self.address, self.gpu = array.data.ptr, array.device.id
@@ -120,7 +119,7 @@ class _CuPy(_NumPyLike):
             super().assign(packed)
 
 
-class _DLPack(Array):
+class DLPackArray(Array):
     def __init__(self, array: Any) -> None:
         kind, index = array.__dlpack_device__()
         if kind not in _DL_HOST_DEVICES + _DL_GPU_DEVICES:
@@ -145,18 +144,3 @@ class _DLPack(Array):
 
     def order(self) -> tuple[int, ...] | None:
         return self._order
-
-
-def describe(array: Any) -> Array:
-    modules = sys.modules
-    if (numpy := modules.get("numpy")) and isinstance(array, numpy.ndarray):
-        return _NumPy(array, numpy)
-    if (torch := modules.get("torch")) and isinstance(array, torch.Tensor):
-        from cuda_pinned.torch._tensors import TensorArray
-
-        return TensorArray(array)
-    if (cupy := modules.get("cupy")) and isinstance(array, cupy.ndarray):
-        return _CuPy(array, cupy)
-    if not hasattr(array, "__dlpack__"):
-        raise TypeError(f"expected an array that supports DLPack, not {type(array).__name__}")
-    return _DLPack(array)

@@ -2,10 +2,11 @@
 
 import ctypes
 import itertools
+import sys
 from typing import Any
 
 from cuda_pinned import _native
-from cuda_pinned._arrays import Array, describe
+from cuda_pinned._arrays import Array, CuPyArray, DLPackArray, NumPyArray
 from cuda_pinned._errors import ArgumentError
 from cuda_pinned._jobs import HOST, Meter, Progress
 
@@ -29,7 +30,9 @@ def copy(dst: Any, src: Any, *, progress: Progress | None = None) -> None:
         raise ArgumentError(f"there are {len(dst)} destinations for {len(src)} sources")
 
     pairs, unpack = [], []
-    for index, (to, source) in enumerate(zip(map(describe, dst), map(describe, src), strict=True)):
+    for index, (to, source) in enumerate(
+        zip(map(_describe, dst), map(_describe, src), strict=True)
+    ):
         if problem := _problem(to, source):
             raise ArgumentError(f"pair {index}: {problem}" if len(dst) > 1 else problem)
         if to.nbytes == 0:
@@ -47,6 +50,21 @@ def copy(dst: Any, src: Any, *, progress: Progress | None = None) -> None:
     for to, packed in unpack:
         to.assign(packed)
     meter.finish()
+
+
+def _describe(array: Any) -> Array:
+    modules = sys.modules
+    if (numpy := modules.get("numpy")) and isinstance(array, numpy.ndarray):
+        return NumPyArray(array, numpy)
+    if (torch := modules.get("torch")) and isinstance(array, torch.Tensor):
+        from cuda_pinned.torch._tensors import TensorArray
+
+        return TensorArray(array)
+    if (cupy := modules.get("cupy")) and isinstance(array, cupy.ndarray):
+        return CuPyArray(array, cupy)
+    if not hasattr(array, "__dlpack__"):
+        raise TypeError(f"expected an array that supports DLPack, not {type(array).__name__}")
+    return DLPackArray(array)
 
 
 def _problem(to: Array, source: Array) -> str | None:
