@@ -71,6 +71,18 @@ def test_an_offloaded_module_frees_its_memory_raises_and_comes_back(gpu):
     assert away.pinned_bytes == 0 and same(away.restore()[0].weight, stepped)
 
 
+def test_buffers_and_gradients_that_are_views_are_freed(gpu):
+    model, values = cpt.to_cuda(nn.Sequential(nn.Linear(2, 2))), torch.randn(4)
+    model.register_buffer("mask", gpu.put(values).view(1, 4))
+    model[0].register_buffer("mask", model.mask)
+    model[0].bias.grad = gpu.put(values)[2:]
+    memories = [weakref.ref(t.untyped_storage()) for t in (model.mask, model[0].bias.grad)]
+    away = cpt.offload(model)
+    assert not any(memory() for memory in memories)
+    assert away.restore().mask is model[0].mask
+    assert same(model.mask[0], values) and same(model[0].bias.grad, values[2:])
+
+
 def test_an_offload_between_forward_and_backward_keeps_the_gradients(gpu):
     model, twin = (on(gpu, nn.Linear(4, 4)) for _ in range(2))
     twin.load_state_dict(model.state_dict())

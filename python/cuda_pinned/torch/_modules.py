@@ -52,6 +52,17 @@ def tensors_of(module: nn.Module) -> Iterator[Tensor]:
     yield from module.buffers()
 
 
+def replace_views(modules: list[nn.Module], aliases: dict[int, Tensor]) -> None:
+    """Gives them, for each buffer and gradient whose `id` is a key, that value instead."""
+    for part in (part for module in modules for part in module.modules()):
+        for name, buffer in list(part._buffers.items()):
+            if id(buffer) in aliases:
+                part._buffers[name] = aliases[id(buffer)]
+        for parameter in part.parameters(recurse=False):
+            if id(parameter.grad) in aliases:
+                parameter.grad = aliases[id(parameter.grad)]
+
+
 def bring_back(module: nn.Module) -> None:
     """Restores it if it is offloaded, since the result of that call may have been dropped."""
     for tensor in (*module.parameters(), *module.buffers()):

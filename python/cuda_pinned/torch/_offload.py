@@ -89,6 +89,11 @@ class Offloaded(Generic[T]):
         return map_leaves(_Away, loose.__getitem__, self._outline)  # type: ignore[no-any-return]
 
     def _take(self, modules: list[nn.Module], members: list[tuple[Tensor, _Away]]) -> None:
+        # A view would keep its base alive, whatever its `data` is.
+        aliases = {id(t): t.detach() for t, _ in members if t._is_view() and not t.requires_grad}
+        if aliases:
+            _modules.replace_views(modules, aliases)
+            members = [(aliases.get(id(tensor), tensor), away) for tensor, away in members]
         self._modules = modules
         self._absent = [(_modules.Member(tensor, self.restore), away) for tensor, away in members]
         before = [tensor.detach() for tensor, _ in members]
