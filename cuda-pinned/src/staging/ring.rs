@@ -3,6 +3,7 @@
 use std::alloc::Layout;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytemuck::Pod;
@@ -13,6 +14,7 @@ use crate::memory::{AllocOptions, PinnedBuf, Token, layout_of};
 use crate::os::{SMALL_PAGE, backoff::Backoff};
 use crate::pool::Pool;
 use crate::runtime::Direction;
+use crate::sync::unpoisoned;
 use crate::trace::impl_debug;
 use crate::transfer::{DeviceDestination, Event, Stream, Transfer, Upload};
 
@@ -39,6 +41,7 @@ pub struct Ring<T> {
     slots: usize,
     /// The size of a slot's elements, and its alignment.
     slot: Layout,
+    last: Last,
     element: PhantomData<fn() -> T>,
 }
 
@@ -85,6 +88,7 @@ impl<T: Pod> Ring<T> {
             pool: Pool::fixed(device, all.ok_or_else(too_large)?, options)?,
             slots,
             slot,
+            last: Last::default(),
             element: PhantomData,
         })
     }
@@ -111,11 +115,12 @@ impl<T: Pod> Ring<T> {
                 .align(self.slot.align())
                 .now()
             {
-                Ok(room) => return Ok(Slot(room.dirty(), PhantomData)),
+                Ok(room) => return Ok(Slot(room.dirty(), self.last.clone(), PhantomData)),
                 Err(error) if error.kind() != ErrorKind::PoolFull => return Err(error),
                 Err(_) if self.pool.lost_blocks() == count => {
-                    let message =
-                        format!("all {count} slots were leaked, since CUDA keeps failing");
+                    let last = unpoisoned(self.last.lock()).clone();
+                    last.map_or(Ok(()), |last| last?.wait())?;
+                    let message = format!("all {count} slots were leaked, since CUDA failed");
                     return Err(Error::new(ErrorKind::Cuda, message));
                 }
                 Err(_) => {}
@@ -133,6 +138,7 @@ impl<T> Clone for Ring<T> {
     fn clone(&self) -> Self {
         Self {
             pool: self.pool.clone(),
+            last: self.last.clone(),
             ..*self
         }
     }
@@ -141,7 +147,10 @@ impl<T> Clone for Ring<T> {
 impl_debug!([T] Ring<T>, |this| "Ring({} slots of {} elements)", this.slots, this.slot.size() / size_of::<T>());
 
 /// One slot of a [`Ring`]. It derefs to a slice, and goes back to the ring if it is dropped.
-pub struct Slot<T>(PinnedBuf<u8>, PhantomData<T>);
+pub struct Slot<T>(PinnedBuf<u8>, Last, PhantomData<T>);
+
+/// A ring's latest upload that kept its slot. It has the cause if every slot is lost.
+type Last = Arc<Mutex<Option<Result<Event>>>>;
 
 impl<T: Pod> Slot<T> {
     /// Starts uploading as many leading elements as `destination` has, and returns the event at
@@ -166,11 +175,15 @@ impl<T: Pod> Slot<T> {
             // SAFETY: the transfer owns the slot until the copy has ended.
             unsafe { submission.copy_slice(Direction::Up, filled, destination) }
         });
-        match started.map_err(Failed::into_parts) {
+        let sent = match started.map_err(Failed::into_parts) {
             Ok(upload) => Ok(Upload::as_ref(&upload).clone()),
-            Err((error, Some(bytes))) => Err(Failed::returning(error, Self(bytes, PhantomData))),
-            Err((error, None)) => Err(Failed::leaked(error)),
-        }
+            Err((error, Some(bytes))) => {
+                return Err(Failed::returning(error, Self(bytes, self.1, PhantomData)));
+            }
+            Err((error, None)) => Err(error),
+        };
+        let _earlier = unpoisoned(self.1.lock()).replace(sent.clone());
+        sent.map_err(Failed::leaked)
     }
 }
 

@@ -117,7 +117,8 @@ impl<T> PinnedBuf<T> {
     /// ```
     /// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
     /// # fn their_upload(_: *const u8, _: *mut std::ffi::c_void) {}
-    /// let (stream, pool) = (cuda_pinned::Stream::new(&gpu)?, cuda_pinned::Pool::new(&gpu)?);
+    /// # let pool = cuda_pinned::Pool::builder(&gpu).build()?;
+    /// let stream = cuda_pinned::Stream::new(&gpu)?;
     /// let block = pool.alloc::<u8>(4096)?;
     /// their_upload(block.as_ptr(), stream.as_raw());
     /// block.free_after(&stream)?;
@@ -126,7 +127,8 @@ impl<T> PinnedBuf<T> {
     ///
     /// # Errors
     /// If CUDA fails. The memory is never used again early: it then waits for this library's next
-    /// call on `stream` that succeeds, and is leaked and counted if there is none.
+    /// call on `stream` that succeeds, and is leaked and counted if there is none, or on the
+    /// per-thread stream.
     pub fn free_after(self, stream: &Stream) -> Result<()> {
         let (device, mut kept) = (stream.device(), Kept::of(self.into_owner()));
         if let Err(error) = device.refuse_if_forked() {

@@ -235,10 +235,16 @@ impl Stream {
     /// wrong. In a capture, in the background and after a failure it is left overdue.
     pub(super) fn keep_past_its_work(&self, kept: Kept) -> Result<()> {
         self.queue.overdue.add(self.queue.key(), kept);
-        match background::is_on() {
-            true => Ok(()),
-            false => self.queue.settle_overdue(),
+        if background::is_on() {
+            return Ok(());
         }
+        self.queue.settle_overdue().inspect_err(|error| {
+            // No other thread could settle it, and this one may be about to end.
+            if self.is_per_thread() && error.kind() != ErrorKind::Capturing {
+                let kept = self.queue.overdue.take(self.queue.key());
+                drop(kept.map(|kept| Report(self.device().clone(), kept, error.clone())));
+            }
+        })
     }
 
     /// For a user's call that wants the memory which is overdue here, and records no event before.

@@ -9,7 +9,6 @@ use cuda_pinned_rig::{Rig, data};
 
 use crate::harness::Outcome;
 use crate::staging::read_back;
-use crate::transfer::failures::listen;
 
 cases![
     both(producers_on_several_threads_send_partly_filled_slots),
@@ -121,12 +120,11 @@ fn a_ring_of_nothing_or_of_too_much_is_refused(rig: &Rig) -> Outcome {
 fn a_slot_of_unknown_fate_is_never_handed_out_again(rig: &Rig) -> Outcome {
     let (gpu, sim) = (rig.device(), rig.as_sim().ok_or("not a simulator")?);
     let (stream, dev) = (Stream::new(gpu)?, DeviceBuf::zeroed(gpu, 4096)?);
-    let (ring, heard) = (Ring::<u8>::new(gpu, 1, 4096)?, listen(gpu));
+    let ring = Ring::<u8>::new(gpu, 1, 4096)?;
     let _hold = rig.hold(&stream)?;
     ring.acquire()?.upload(&stream, &dev)?;
     sim.inject(Failure::of("cudaEventQuery").for_good());
-    assert_eq!(ring.acquire().unwrap_err().kind(), ErrorKind::Cuda);
-    assert_eq!(heard.recv()?.call(), Some("cudaEventQuery"));
+    assert_eq!(ring.acquire().unwrap_err().call(), Some("cudaEventQuery"));
     drop(ring);
     assert!(gpu.leaked_bytes() >= 4096 && sim.report().pinned_bytes == 4096);
     Ok(())

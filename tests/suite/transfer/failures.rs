@@ -64,7 +64,7 @@ fn a_failed_release_gives_the_memory_back(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-pub fn listen(gpu: &Device) -> mpsc::Receiver<Error> {
+fn listen(gpu: &Device) -> mpsc::Receiver<Error> {
     let (sender, heard) = mpsc::channel();
     gpu.on_drop_error(move |error| _ = sender.send(error.clone()));
     heard
