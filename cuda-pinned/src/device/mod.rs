@@ -107,7 +107,8 @@ impl Device {
     }
 
     /// The bytes, host and device, that were leaked because their release failed or the GPU could
-    /// not be shown to have finished with them.
+    /// not be shown to have finished with them. Memory that several lost transfers shared, and that
+    /// is no pool's, counts for each.
     ///
     /// Portable memory of a GPU that has faulted is released through another that is open. With
     /// none it is leaked, and the range of a `with_registered` is unregistered by the next GPU

@@ -8,13 +8,36 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::Event;
+use super::{Event, Stream};
 use crate::device::Device;
+use crate::os::process::unless_exiting;
 use crate::runtime::RawContext;
 
 thread_local! {
     static IDS: RefCell<Vec<(RawContext, u64)>> = const { RefCell::new(Vec::new()) };
+    static THREAD: Cell<Option<u64>> = const { Cell::new(None) };
     static RECORDED: Cell<u64> = const { Cell::new(0) };
+    static OWING: RefCell<Vec<Owing>> = const { RefCell::new(Vec::new()) };
+}
+
+/// A stream on which this thread may have left something overdue.
+struct Owing(Stream);
+
+impl Drop for Owing {
+    fn drop(&mut self) {
+        unless_exiting(|| self.0.settle_overdue());
+    }
+}
+
+/// Has the calling thread settle what is overdue on its queue as it ends, if it is not too late.
+pub(super) fn settle_at_end(stream: &Stream) -> bool {
+    let note = |owing: &RefCell<Vec<Owing>>| {
+        let mut owing = owing.borrow_mut();
+        if owing.iter().all(|one| one.0.device() != stream.device()) {
+            owing.push(Owing(stream.clone()));
+        }
+    };
+    OWING.try_with(note).is_ok()
 }
 
 /// An id that no queue, of a thread or of a stream, has had.
@@ -36,6 +59,13 @@ pub(super) fn queue_id(device: &Device) -> u64 {
         id
     });
     found.unwrap_or_else(|_| new_queue_id())
+}
+
+/// Names the calling thread to its very end, since it has no destructor.
+pub(super) fn thread_id() -> u64 {
+    let id = THREAD.get().unwrap_or_else(new_queue_id);
+    THREAD.set(Some(id));
+    id
 }
 
 /// The place of the event that the calling thread has just recorded.

@@ -10,7 +10,7 @@ use super::graph::Recording;
 use super::lifecycle::{InFlight, Kept};
 use super::{Event, Outcome, Stream};
 use crate::device::{Backend, Device};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, with_retries};
 use crate::memory::{Owner, PinnedBuf, PoolId, Token};
 
 pub(super) fn completion(backend: &Backend) -> Arc<Completion<Event>> {
@@ -38,12 +38,7 @@ fn defer(owner: Box<dyn Owner + Send>) -> Deferred {
 /// Leaks what it is given and tells the user's hook, on the thread that drops it.
 pub(super) struct Report(pub Device, pub Kept, pub Error);
 
-impl Owner for Report {
-    /// So that a pool can learn of its loss where no thread can be started.
-    fn pool(&self, _: Token) -> Option<PoolId> {
-        self.1.pools().next()
-    }
-}
+impl Owner for Report {}
 
 impl Drop for Report {
     fn drop(&mut self) {
@@ -51,6 +46,30 @@ impl Drop for Report {
             0 => self.0.report(0, &self.2),
             bytes => self.0.report(bytes, &self.2.clone().with_bytes(bytes)),
         }
+    }
+}
+
+/// A leak that a pool may reclaim, so that it learns of it even where no thread can be started.
+/// The user's hook is left to the releaser.
+struct Loss(Device, Kept, Error);
+
+impl Owner for Loss {
+    fn pool(&self, _: Token) -> Option<PoolId> {
+        self.1.pools().next()
+    }
+}
+
+impl Drop for Loss {
+    fn drop(&mut self) {
+        let Self(device, kept, error) = self;
+        let bytes = std::mem::take(kept).leak();
+        device.count_leak(bytes);
+        let report = Report(
+            device.clone(),
+            Kept::default(),
+            error.clone().with_bytes(bytes),
+        );
+        device.release_elsewhere(Kept::of(report));
     }
 }
 
@@ -73,7 +92,7 @@ impl Fence for Event {
     fn unload(&self, kept: &mut Kept, mut release: impl FnMut(Deferred)) {
         match (self.settle(), self.device()) {
             (Outcome::Unknown(error), Some(device)) => {
-                release(defer(Box::new(Report(
+                release(defer(Box::new(Loss(
                     device.clone(),
                     std::mem::take(kept),
                     error,
@@ -112,7 +131,8 @@ impl InFlight {
 impl<T> PinnedBuf<T> {
     /// Releases the memory, or returns it to its pool, once `stream` has passed the work that is on
     /// it now. This is for a buffer that another library's copy or kernel is still using. It does
-    /// not wait. If the stream is capturing a graph, the graph keeps the memory too.
+    /// not wait. If the stream is capturing a graph, the graph keeps the memory too, and it does
+    /// not go before this library's next call on `stream` after the capture.
     ///
     /// ```
     /// # let gpu = cuda_pinned::sim::Sim::new().device(0)?;
@@ -126,31 +146,36 @@ impl<T> PinnedBuf<T> {
     /// ```
     ///
     /// # Errors
-    /// If CUDA fails. The memory is never used again early: it then waits for this library's next
-    /// call on `stream` that succeeds, and is leaked and counted if there is none, or on the
-    /// per-thread stream.
+    /// If CUDA fails. The memory is never used again early: it is leaked and counted, unless a
+    /// fault has ended all work.
     pub fn free_after(self, stream: &Stream) -> Result<()> {
-        let (device, mut kept) = (stream.device(), Kept::of(self.into_owner()));
-        if let Err(error) = device.refuse_if_forked() {
-            device.count_leak(kept.leak());
-            return Err(error);
-        }
-        let for_graph = kept.share_owners();
-        match stream.keep_past_its_work(std::mem::take(&mut kept)) {
-            Err(error) if error.kind() == ErrorKind::Capturing => {
-                let retained = device.enter().and_then(|cuda| {
-                    let recording = Recording::of(stream, &cuda)?;
-                    recording.map_or(Ok(()), |mut graph| graph.retain(&cuda, &for_graph))
-                });
-                // A capture that is spoiled already gives no graph.
-                match retained {
-                    Err(error) if error.kind() == ErrorKind::Capturing => Ok(()),
-                    retained => retained.inspect_err(|_| device.count_leak(for_graph.leak())),
-                }
+        let (device, kept) = (stream.device(), Kept::of(self.into_owner()));
+        let error = match with_retries(|| stream.mark(&stream.enter()?, false)) {
+            Ok(event) => {
+                event.release_after(kept);
+                return Ok(());
             }
-            result => result,
+            Err(error) if error.kind() != ErrorKind::Capturing => error,
+            Err(_) => match retain_in_graph(stream, &kept) {
+                // A capture that is spoiled already gives no graph.
+                Err(error) if error.kind() != ErrorKind::Capturing => error,
+                _ => {
+                    _ = stream.keep_past_its_work(kept);
+                    return Ok(());
+                }
+            },
+        };
+        match error.ends_all_work() {
+            true => device.release_elsewhere(kept),
+            false => device.count_leak(kept.leak()),
         }
+        Err(error)
     }
+}
+
+fn retain_in_graph(stream: &Stream, kept: &Kept) -> Result<()> {
+    let cuda = stream.device().enter()?;
+    Recording::of(stream, &cuda)?.map_or(Ok(()), |mut graph| graph.retain(&cuda, kept))
 }
 
 /// Drops all the parked memory whose stream has passed, and the events kept for reuse.

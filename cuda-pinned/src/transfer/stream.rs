@@ -240,7 +240,9 @@ impl Stream {
         }
         self.queue.settle_overdue().inspect_err(|error| {
             // No other thread could settle it, and this one may be about to end.
-            if self.is_per_thread() && error.kind() != ErrorKind::Capturing {
+            if self.is_per_thread()
+                && !(error.kind() == ErrorKind::Capturing && per_thread::settle_at_end(self))
+            {
                 let kept = self.queue.overdue.take(self.queue.key());
                 drop(kept.map(|kept| Report(self.device().clone(), kept, error.clone())));
             }
@@ -327,7 +329,7 @@ impl Owner for StreamHandle {}
 impl StreamHandle {
     fn key(&self) -> Queue {
         match self.raw {
-            RawStream::PER_THREAD => (self.raw, per_thread::queue_id(&self.device)),
+            RawStream::PER_THREAD => (self.raw, per_thread::thread_id()),
             raw => (raw, 0),
         }
     }

@@ -124,6 +124,9 @@ impl<'a> Submission<'a> {
                 let raw = self.stream.raw();
                 backing.order_before(self.cuda()?, raw)?;
             }
+        }
+        // Even for an empty view, which may be the last.
+        if memory.backing.is_some() {
             self.keep(memory.clone());
         }
         Ok(view.device_address() as usize)

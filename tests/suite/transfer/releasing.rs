@@ -1,9 +1,10 @@
 //! Memory that goes back once a stream has passed: `free_after`, and the copies with no handle.
 
-use std::sync::Arc;
+use std::cell::Cell;
+use std::sync::{Arc, mpsc};
 use std::thread;
 
-use cuda_pinned::sim::Failure;
+use cuda_pinned::sim::{Failure, Sim};
 use cuda_pinned::{DeviceBuf, DeviceView, ErrorKind, HostView, PinnedBuf, Pool, Stream, alloc};
 use cuda_pinned_rig::{Rig, data};
 
@@ -15,7 +16,12 @@ cases![
     both(a_graph_keeps_a_block_that_was_freed_in_its_capture).own_process(),
     both(a_block_waits_for_the_thread_that_freed_it).ends_a_held_stream(),
     both(a_pool_has_its_block_as_soon_as_a_copy_with_no_handle_has_ended),
-    sim(a_block_waits_for_a_later_call_if_no_event_can_be_recorded),
+    both(a_thread_frees_as_it_ends),
+    both(a_thread_that_freed_in_a_capture_settles_as_it_ends).own_process(),
+    sim(a_block_is_leaked_if_the_stream_cannot_be_asked).leaks(),
+    sim(a_pool_that_finds_a_loss_runs_no_hook).leaks(),
+    sim(a_dropped_loan_of_an_empty_view_does_not_block)
+        .machine(|| Sim::builder().stalling_releases(true)),
     sim(threads_do_not_outrun_a_stalled_releaser),
     #[cfg(target_os = "linux")]
     both(a_forked_child_is_refused).own_process(),
@@ -100,15 +106,64 @@ fn a_pool_has_its_block_as_soon_as_a_copy_with_no_handle_has_ended(rig: &Rig) ->
     Ok(())
 }
 
-fn a_block_waits_for_a_later_call_if_no_event_can_be_recorded(rig: &Rig) -> Outcome {
+fn a_thread_frees_as_it_ends(rig: &Rig) -> Outcome {
+    thread_local!(static AT_END: Cell<Option<OnDrop<'static>>> = const { Cell::new(None) });
+    let ((pool, block, _dev), stream) = (one_block(rig)?, Stream::per_thread(rig.device()));
+    let theirs = stream.clone();
+    elsewhere(|| {
+        // Made before the library's own, and so destroyed after them.
+        AT_END.set(Some(OnDrop::new(move || {
+            block.free_after(&theirs).unwrap()
+        })));
+        stream.record().map(drop)
+    })?;
+    eventually(|| everything(&pool).is_ok());
+    Ok(())
+}
+
+fn a_thread_that_freed_in_a_capture_settles_as_it_ends(rig: &Rig) -> Outcome {
+    let ((pool, block, _dev), stream) = (one_block(rig)?, Stream::per_thread(rig.device()));
+    elsewhere(|| {
+        rig.capture(&stream, || Ok(block.free_after(&stream)?))
+            .map(drop)
+    })?;
+    eventually(|| everything(&pool).is_ok());
+    Ok(())
+}
+
+fn a_block_is_leaked_if_the_stream_cannot_be_asked(rig: &Rig) -> Outcome {
+    let stream = Stream::new(rig.device())?;
+    for (lost, call) in [(ALL, "cudaEventRecord"), (2 * ALL, "cudaStreamIsCapturing")] {
+        let (pool, block, _dev) = one_block(rig)?;
+        sim(rig).inject(Failure::of(call).for_good());
+        assert_eq!(block.free_after(&stream).unwrap_err().call(), Some(call));
+        sim(rig).clear_failures();
+        stream.synchronize()?;
+        assert_eq!(kind(everything(&pool)), ErrorKind::PoolFull);
+        assert_eq!(rig.device().leaked_bytes(), lost);
+    }
+    Ok(())
+}
+
+fn a_pool_that_finds_a_loss_runs_no_hook(rig: &Rig) -> Outcome {
     let ((pool, block, _dev), stream) = (one_block(rig)?, Stream::new(rig.device())?);
-    sim(rig).inject(Failure::of("cudaEventRecord").for_good());
-    let error = block.free_after(&stream).unwrap_err();
-    assert_eq!(error.call(), Some("cudaEventRecord"));
-    sim(rig).clear_failures();
+    let (sender, heard) = mpsc::channel();
+    (rig.device()).on_drop_error(move |_| _ = sender.send(thread::current().id()));
+    let _hold = rig.hold(&stream)?;
+    block.free_after(&stream)?;
+    sim(rig).inject(Failure::of("cudaEventQuery").for_good());
     assert_eq!(kind(everything(&pool)), ErrorKind::PoolFull);
-    stream.record()?.wait()?;
-    Ok(everything(&pool).map(drop)?)
+    assert_ne!(heard.recv()?, thread::current().id());
+    Ok(())
+}
+
+fn a_dropped_loan_of_an_empty_view_does_not_block(rig: &Rig) -> Outcome {
+    let stream = Stream::new(rig.device())?;
+    let view = DeviceBuf::<u8>::zeroed(rig.device(), LEN)?.slice(..0)?;
+    let hold = rig.hold(&stream)?;
+    drop(stream.lend(view, |_| ())?);
+    assert!(!hold.timed_out());
+    Ok(())
 }
 
 fn threads_do_not_outrun_a_stalled_releaser(rig: &Rig) -> Outcome {
