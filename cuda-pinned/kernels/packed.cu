@@ -1,4 +1,4 @@
-// Packs device memory into mapped host memory, and unpacks it again, without loss.
+// Packs device memory into scratch or mapped host memory, and unpacks it again, without loss.
 //
 // Needs PTX ISA 8.1, for parameters of more than 4 KiB.
 //
@@ -27,23 +27,26 @@ constexpr u32 WORDS = TILE / (THREADS * WORD);
 constexpr u32 INTS = WORDS * 4;
 
 struct Job {
-    // In host memory: the count of lines in use, and then an entry for each tile.
+    // The count of the part's lines in use, and then an entry for each of its tiles.
     u64 entries;
-    // In host memory: room for `lines` lines.
+    // Room for `lines` lines: `near_lines` at `data`, and the others at `spare`.
     u64 data;
+    u64 spare;
     // Byte i of `bytes` is in piece number i / piece_bytes. That piece is at
     // device + places[number - first_piece] * piece_bytes.
     u64 device;
     u64 bytes;
     u64 piece_bytes;
     u64 first_piece;
-    // This launch's part of the job.
+    // This launch's tiles, and those of the part that they are in.
     u32 first_tile;
     u32 end_tile;
+    u32 part_start;
+    u32 part_tiles;
+    u32 near_lines;
     u32 lines;
     u32 is_f32;
     u32 cursor;
-    u32 unused;
     u32 places[TABLE];
 };
 
@@ -57,8 +60,8 @@ template <class T> INLINE T load(u64 address) { return *global<T>(address); }
 template <class T> INLINE void store(u64 address, T value) { *global<T>(address) = value; }
 #endif
 
-// One for each download in flight: its finished tiles in the high half, and their lines in the low.
-// The last tile sets it back to zero.
+// One for each download in flight: its part's finished tiles in the high half, and their lines in the low.
+// A part's last tile sets it back to zero.
 __device__ u64 cursors[CURSORS];
 
 // A tile as it is in host memory.
@@ -172,6 +175,12 @@ INLINE void write_tile(const Job &job, u32 tile, const Share &share) {
 
 // ---- The format ----
 
+// The address of this thread's word `i` in the lines from `start`.
+INLINE u64 word_at(const Job &job, u64 start, u32 i) {
+    u64 at = start * LINE + own(i) * WORD, near = u64{job.near_lines} * LINE;
+    return at < near ? job.data + at : job.spare + (at - near);
+}
+
 // For values of SIZE bytes. A split share has its plain bytes first, and then its exponents.
 template <u32 SIZE> struct Format {
     static constexpr u32 VALUES = INTS * 4 / SIZE;
@@ -237,11 +246,11 @@ INLINE u32 eight_of(const u32 *firsts, u32 group) { return firsts[group / 2] >> 
 
 // Takes room for a tile and writes its entry. One thread calls it for each tile.
 // With this inlined, nvcc 13.0 does not finish.
-CALLED u32 reserve(u64 table, u64 bytes, u32 cursor, u32 tile, u32 form) {
+CALLED u32 reserve(u64 table, u32 tiles, u32 cursor, u32 tile, u32 form) {
     u32 lines = form & 255;
     u64 before = atomicAdd(&cursors[cursor], u64{1} << 32 | lines);
     store(table + 8 + u64{tile} * 8, u64{form} << 32 | u32(before));
-    if (before >> 32 == (bytes - 1) / TILE) {
+    if (before >> 32 == tiles - 1) {
         store(table, u64{u32(before) + lines});
         atomicExch(&cursors[cursor], u64{0});
     }
@@ -269,7 +278,7 @@ template <class F> INLINE void pack_tile(const Job &job, u32 tile, const Share &
     counts[threadIdx.x] = 0;
     // After this barrier no thread is still sending the last tile's image.
     if (!__syncthreads_or(any != 0)) {
-        if (threadIdx.x == 0) reserve(job.entries, job.bytes, job.cursor, tile, 0);
+        if (threadIdx.x == 0) reserve(job.entries, job.part_tiles, job.cursor, tile - job.part_start, 0);
         return;
     }
     for (u32 i = F::SECONDS / 4 + threadIdx.x; i < TILE / WORD; i += THREADS) image.words[i] = {0, 0, 0, 0};
@@ -296,7 +305,7 @@ template <class F> INLINE void pack_tile(const Job &job, u32 tile, const Share &
     bool is_coded = coded_lines < plain_lines;
     u32 lines = min(coded_lines, plain_lines);
     u32 form = is_coded ? CODED | base << 8 | lines : lines;
-    if (threadIdx.x == 0) first_line = reserve(job.entries, job.bytes, job.cursor, tile, form);
+    if (threadIdx.x == 0) first_line = reserve(job.entries, job.part_tiles, job.cursor, tile - job.part_start, form);
 
     if (is_coded) {
 #pragma unroll
@@ -325,7 +334,7 @@ template <class F> INLINE void pack_tile(const Job &job, u32 tile, const Share &
     u32 words = start + lines <= job.lines ? lines * (LINE / WORD) : 0;
 #pragma unroll
     for (u32 i = 0; i < WORDS; i++) {
-        if (own(i) < words) store(job.data + start * LINE + own(i) * WORD, image.words[own(i)]);
+        if (own(i) < words) store(word_at(job, start, i), image.words[own(i)]);
     }
 }
 
@@ -351,7 +360,7 @@ INLINE Share fetch(const Job &job, u64 entry) {
     Share share = {};
 #pragma unroll
     for (u32 i = 0; i < WORDS; i++) {
-        if (own(i) < words) share.set(i, load<uint4>(job.data + start * LINE + own(i) * WORD));
+        if (own(i) < words) share.set(i, load<uint4>(word_at(job, start, i)));
     }
     return share;
 }
@@ -396,7 +405,7 @@ KERNEL void cuda_pinned_unpack(const __grid_constant__ Job job) {
     for (u64 first = job.first_tile + blockIdx.x; first < job.end_tile; first += u64{THREADS} * gridDim.x) {
         u32 count = min((job.end_tile - 1 - u32(first)) / gridDim.x + 1, THREADS);
         __syncthreads();
-        if (threadIdx.x < count) entries[threadIdx.x] = load<u64>(job.entries + 8 + (first + threadIdx.x * gridDim.x) * 8);
+        if (threadIdx.x < count) entries[threadIdx.x] = load<u64>(job.entries + 8 + (first - job.part_start + threadIdx.x * gridDim.x) * 8);
         __syncthreads();
 
         Share next = fetch(job, entries[0]);

@@ -40,7 +40,13 @@ struct Side {
     Bytes bytes, allowed;
 } host, device;
 
+// The spare lines follow the others in `host`, but their addresses are this much further on.
+constexpr uint64_t GAP = 1 << 30;
+uint64_t spare_at;
+
 uint8_t *touch(uint64_t address, size_t bytes, Use use) {
+    CHECK(address < spare_at - GAP || address >= spare_at);
+    if (address >= spare_at) address -= GAP;
     Side &side = address >= HOST ? host : device;
     uint64_t at = address - (address >= HOST ? HOST : DEVICE);
     CHECK(address % bytes == 0 && at < side.bytes.size() && at + bytes <= side.bytes.size());
@@ -170,7 +176,9 @@ std::ofstream cases;
 u64 round_trip(const Bytes &source, bool is_f32, u64 piece_bytes, u32 skew, u32 blocks) {
     u64 table = (8 + (source.size() + TILE - 1) / TILE * 8 + LINE - 1) / LINE * LINE, used;
     job.entries = HOST, job.data = HOST + table, job.bytes = source.size(), job.is_f32 = is_f32;
-    job.lines = (source.size() + LINE - 1) / LINE, job.cursor = random_bits() % CURSORS;
+    job.part_tiles = (source.size() + TILE - 1) / TILE;
+    job.lines = (source.size() + LINE - 1) / LINE, job.near_lines = random_bits() % (job.lines + 1);
+    job.spare = job.data + job.near_lines * LINE + GAP, spare_at = job.spare, job.cursor = random_bits() % CURSORS;
     host.bytes = Bytes(table + job.lines * LINE, 0xee), host.allowed = Bytes(host.bytes.size(), WRITE_ONCE);
     run(cuda_pinned_pack, source, piece_bytes, skew, blocks);
     std::memcpy(&used, host.bytes.data(), 8);

@@ -61,6 +61,7 @@ fn main() -> std::process::ExitCode {
         #[cfg(target_os = "linux")]
         memory::shared::cases,
         packed::cases,
+        packed::scratch::cases,
         pool::cases,
         #[cfg(target_os = "linux")]
         pool::fork::cases,

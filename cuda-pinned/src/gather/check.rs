@@ -117,7 +117,7 @@ impl<'a> Checked<'a> {
 
     /// Those that are not empty, each with its number in the user's list.
     #[inline]
-    pub fn numbered(&self) -> impl Iterator<Item = (usize, &Piece)> {
+    pub fn numbered(&self) -> impl Iterator<Item = (usize, &Piece)> + Clone {
         self.all.iter().enumerate().filter(|(_, p)| p.len > 0)
     }
 

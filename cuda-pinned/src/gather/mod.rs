@@ -33,6 +33,7 @@ mod kernel;
 mod options;
 mod piece;
 mod plan;
+mod relay;
 mod route;
 mod run;
 mod seams;

@@ -7,7 +7,8 @@ use crate::runtime::gather::LARGE_TABLE;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Method {
-    /// A kernel that reads or writes the pinned memory itself. The choice for small pieces.
+    /// A kernel, which reaches the pinned memory itself or by way of scratch. The choice for small
+    /// pieces.
     Kernel,
     /// CUDA's batch copy. The choice for large pieces; it needs a driver for CUDA 12.8, and a
     /// stream that is neither the legacy one nor capturing.
@@ -16,10 +17,16 @@ pub enum Method {
     Loop,
 }
 
+/// `bench gather --set parts=tuning` on an H200 (PCIe 5), 4096 pieces of 4 KiB: 64 blocks of 512
+/// threads went up at 42.5 GB/s, 64 of 256 at 41.5 and 16 of 256 at 37.5, and 128 blocks gained
+/// nothing.
+pub(super) const MOST_BLOCKS: u32 = 64;
+
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Options {
     pub preferred: Option<Method>,
-    pub max_blocks: u32,
+    /// The user's cap, which also keeps the pieces out of scratch.
+    pub max_blocks: Option<u32>,
     pub threads: u32,
     pub per_launch: usize,
 }
@@ -28,12 +35,9 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             preferred: None,
-            // `bench gather --set parts=tuning` on an H200 (PCIe 5), 4096 pieces of 4 KiB: 64 blocks
-            // of 512 threads went up at 42.5 GB/s, 64 of 256 at 41.5 and 16 of 256 at 37.5, and 128
-            // blocks gained nothing. Down, every grid gave 40 to 45.
-            max_blocks: 64,
+            max_blocks: None,
             threads: 512,
-            // In the same run, tables of 128 went up at 33 GB/s.
+            // In the run above, tables of 128 went up at 33 GB/s.
             per_launch: LARGE_TABLE,
         }
     }

@@ -41,10 +41,11 @@ impl Plan {
         }
     }
 
-    /// Caps the kernel's grid, to leave more of the GPU to other work: 64 blocks by default. Zero
-    /// rules the kernel out, so that it is never loaded and the copy takes no multiprocessor.
+    /// Caps the kernel's grid, which otherwise has 2 to 64 blocks by the size of the pieces, and
+    /// keeps them out of [scratch](crate::Device::set_max_scratch). Zero rules the kernel out, so
+    /// that it is never loaded and the copy takes no multiprocessor.
     pub fn max_blocks(mut self, blocks: u32) -> Self {
-        self.options.max_blocks = blocks;
+        self.options.max_blocks = Some(blocks);
         self
     }
 

@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 
 use super::kernel;
-use super::options::{Method, Options};
+use super::options::{MOST_BLOCKS, Method, Options};
 use super::plan::PlanRef;
 use crate::error::Result;
 use crate::runtime::gather::{LANES, TILE};
@@ -24,7 +24,7 @@ impl PlanRef<'_> {
         if options.threads == Options::default().threads {
             // A few tiles get a block each, so that no one multiprocessor has to fetch them all.
             let tiles = (bytes / TILE).saturating_add(self.pieces.count);
-            let warps = tiles.div_ceil(options.max_blocks.max(1) as usize);
+            let warps = tiles.div_ceil(options.max_blocks.unwrap_or(MOST_BLOCKS).max(1) as usize);
             options.threads = warps.clamp(1, (options.threads / LANES) as usize) as u32 * LANES;
         }
         self
@@ -48,7 +48,7 @@ impl Route {
             _ => Method::Batch,
         });
         if wanted == Method::Kernel
-            && options.max_blocks > 0
+            && options.max_blocks != Some(0)
             && let Some(kernel) = kernel::available(submission)?
         {
             return Ok(Self::Kernel(kernel));

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::check::Side;
 use super::plan::PlanRef;
+use super::relay::relay;
 use super::route::Route;
 use super::seams::PiecePins;
 use super::table::{Located, for_each_launch};
@@ -93,7 +94,7 @@ impl PlanRef<'_> {
         hosts: &'a [usize],
         devices: &'a [usize],
         size: usize,
-    ) -> impl Iterator<Item = Located> + 'a {
+    ) -> impl Iterator<Item = Located> + Clone + 'a {
         self.pieces.numbered().map(move |(_, piece)| Located {
             host: hosts[piece.host.index].wrapping_add(piece.host.offset * size),
             device: devices[piece.device.index] + piece.device.offset * size,
@@ -175,6 +176,21 @@ impl PlanRef<'_> {
             .unwrap_or(&hosts.addresses);
         let located = self.located(addresses, &bound, size);
         let total = pieces.elements.saturating_mul(size);
+        if let Route::Kernel(kernel) = route {
+            let pieces = self.located(&hosts.addresses, &bound, size);
+            // SAFETY: as below. A kernel is chosen for pinned memory alone.
+            if unsafe {
+                relay(
+                    submission,
+                    (kernel, direction),
+                    &self.options,
+                    pieces,
+                    (self.pieces.count, total),
+                )
+            }? {
+                return Ok(());
+            }
+        }
         // SAFETY: the pieces were checked and bound above, and the caller vouches for `hosts`.
         unsafe {
             match pins.filter(|_| !by_loop) {

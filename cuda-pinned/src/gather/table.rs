@@ -4,7 +4,7 @@
 //! copies the pieces of one table while the CPU fills the next.
 #![forbid(unsafe_code)]
 
-use super::options::Options;
+use super::options::{MOST_BLOCKS, Options};
 use crate::error::Result;
 use crate::runtime::Direction;
 use crate::runtime::gather::{Entry, LANES, LARGE_TABLE, LINE, SMALL_TABLE, TILE};
@@ -14,12 +14,46 @@ use crate::runtime::kernels::{Arguments, Launch};
 const MAX_ENTRY: usize = 1 << 30;
 const _: () = assert!(LARGE_TABLE * (MAX_ENTRY / TILE + 1) < 1 << 31);
 
+/// From this mean size, what is done once for each piece no longer shows.
+pub(super) const LONG_PIECE: usize = 16 << 10;
+
 /// A piece by its addresses. It is not empty.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Located {
     pub host: usize,
     pub device: usize,
     pub bytes: usize,
+}
+
+impl Located {
+    /// In parts of no more than `longest` bytes.
+    pub(super) fn cut(self, longest: usize) -> impl Iterator<Item = Self> {
+        (0..self.bytes).step_by(longest).map(move |done| Self {
+            host: self.host + done,
+            device: self.device + done,
+            bytes: longest.min(self.bytes - done),
+        })
+    }
+}
+
+/// The most blocks for a table that moves `bytes`. Each one slows the user's kernels, and most of
+/// all by its writes to the host.
+///
+/// `bench beside` on an H200, 32 KiB pieces: 2 blocks came down at 0.92 of a pinned copy and left
+/// small products 0.9 of their speed, where 4 left them 0.47. Going up it takes 4 to fill the link.
+/// A fence after each tile, to pace the writes, gained less than fewer blocks did.
+fn enough_blocks(entries: &[Entry], bytes: usize, direction: Direction) -> u32 {
+    // Any other piece moves in narrow words, and needs more threads.
+    let is_aligned = |entry: &Entry| (entry.host ^ entry.device).is_multiple_of(16);
+    if bytes < 1 << 20 || !entries.iter().all(is_aligned) {
+        return MOST_BLOCKS;
+    }
+    match (bytes / entries.len(), direction) {
+        (LONG_PIECE.., Direction::Down) => 2,
+        (LONG_PIECE.., Direction::Up) => 4,
+        (TILE.., _) => 16,
+        _ => MOST_BLOCKS,
+    }
 }
 
 /// Gives `launch` each table in turn, with the bytes that it moves.
@@ -38,7 +72,8 @@ pub(super) fn for_each_launch(
         let threads = options.threads;
         let blocks = last.tiles_end.div_ceil(threads / LANES);
         // The kernel numbers its threads in 32 bits.
-        let blocks = blocks.min(options.max_blocks).min(u32::MAX / threads);
+        let cap = (options.max_blocks).unwrap_or_else(|| enough_blocks(entries, bytes, direction));
+        let blocks = blocks.min(cap).min(u32::MAX / threads);
         let table = Launch {
             arguments: Arguments::Gather(entries),
             direction,
@@ -55,9 +90,9 @@ pub(super) fn for_each_launch(
         room = room.min(SMALL_TABLE);
     }
     let (mut tiles_end, mut total) = (0, 0usize);
-    for mut rest in pieces {
-        while rest.bytes > 0 {
-            let bytes = rest.bytes.min(MAX_ENTRY);
+    for piece in pieces {
+        for rest in piece.cut(MAX_ENTRY) {
+            let bytes = rest.bytes;
             tiles_end += (rest.host % LINE + bytes).div_ceil(TILE) as u32;
             total = total.saturating_add(bytes);
             entries.push(Entry {
@@ -66,11 +101,6 @@ pub(super) fn for_each_launch(
                 bytes: bytes as u32,
                 tiles_end,
             });
-            rest = Located {
-                host: rest.host + bytes,
-                device: rest.device + bytes,
-                bytes: rest.bytes - bytes,
-            };
             if entries.len() == room {
                 flush(&entries, total)?;
                 entries.clear();
@@ -123,6 +153,13 @@ mod tests {
         assert_eq!(sizes(LARGE_TABLE), [LARGE_TABLE]);
         let several = [SMALL_TABLE, LARGE_TABLE, 5];
         assert_eq!(sizes(several.iter().sum()), several);
+    }
+
+    #[test]
+    fn long_aligned_pieces_get_few_blocks() {
+        let blocks = |piece| launches(&[piece; 512], Plan::new([]))[0].1;
+        let pieces = [(0, 32 << 10), (2, 32 << 10), (0, 4096), (0, 1024)];
+        assert_eq!(pieces.map(blocks), [4, 64, 16, 32]);
     }
 
     #[test]

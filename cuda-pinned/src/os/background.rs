@@ -15,8 +15,9 @@ pub(crate) fn is_on() -> bool {
 }
 
 /// Runs `work`, which does not unwind, as background work.
-pub(crate) fn run(work: impl FnOnce()) {
+pub(crate) fn run<R>(work: impl FnOnce() -> R) -> R {
     let was = IS_ON.replace(true);
-    work();
+    let result = work();
     IS_ON.set(was);
+    result
 }

@@ -1,9 +1,12 @@
 //! The packed transfers.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use bytemuck::Pod;
 
-use super::kernels::Cursor;
+use super::kernels::{Cursor, Kernels};
 use super::launch::Blocks;
+use super::part::Cut;
 use super::{Format, Packed, PackedSource};
 use crate::error::{Failed, Result};
 use crate::pool::Pool;
@@ -100,18 +103,22 @@ impl Stream {
                 .with_reclaiming(|| Cursor::take(self.device()))
         };
         let cursor = (bytes > 0).then(take).transpose()?;
-        let buffer = pool.alloc_dirty::<u8>(Packed::room_for(bytes))?;
+        let part_bytes = Kernels::of(self.device())?.part_bytes.load(Relaxed);
+        let (cut, parts) = Cut::new(bytes, part_bytes).take(format, pool)?;
         let packed = Packed {
             cursor,
-            buffer,
-            bytes,
+            parts,
+            cut,
             format,
         };
         Ok(Transfer::start(self, packed, |submission, packed| {
-            let (host, mut cut_short) = (packed.buffer.as_mut_ptr().expose_provenance(), false);
+            let exposed = |buffer: &mut [u8]| buffer.as_mut_ptr().expose_provenance();
+            let parts = packed.parts.iter_mut();
+            let hosts = parts.map(|part| [exposed(&mut part.main), exposed(&mut part.spare)]);
+            let (hosts, mut cut_short) = (Vec::from_iter(hosts), false);
             // SAFETY: the transfer owns `packed` until the work ends, and shows none of it.
             let launched = unsafe {
-                let packed = (&*packed, host);
+                let packed = (&*packed, &hosts[..]);
                 blocks.launch(submission, Direction::Down, view, packed, &mut cut_short)
             };
             if let Some(cursor) = packed.cursor.as_mut().filter(|_| cut_short) {
@@ -131,7 +138,10 @@ impl Stream {
         Transfer::start(self, packed, |submission, packed| {
             let (blocks, packed): (_, &Packed) = (blocks?, (*packed).borrow());
             blocks.require_destination_for(packed)?;
-            let packed = (packed, packed.buffer.as_ptr().expose_provenance());
+            let exposed = |buffer: &[u8]| buffer.as_ptr().expose_provenance();
+            let parts = packed.parts.iter();
+            let hosts = parts.map(|part| [exposed(&part.main), exposed(&part.spare)]);
+            let packed = (packed, &Vec::from_iter(hosts)[..]);
             // SAFETY: the lengths are equal. The transfer owns `packed`, which nothing writes.
             unsafe { blocks.launch(submission, Direction::Up, view, packed, &mut false) }
         })

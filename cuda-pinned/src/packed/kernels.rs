@@ -1,9 +1,10 @@
 //! What is kept for each device: the cap on the kernels' blocks, and their cursors.
 #![forbid(unsafe_code)]
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use super::part::PART_BYTES;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::runtime::kernels::Module;
@@ -15,6 +16,7 @@ const DEFAULT_BLOCKS: u32 = 64;
 
 pub(super) struct Kernels {
     max_blocks: AtomicU32,
+    pub part_bytes: AtomicUsize,
     free_cursors: Mutex<Vec<u16>>,
 }
 
@@ -22,6 +24,7 @@ impl Default for Kernels {
     fn default() -> Self {
         Self {
             max_blocks: AtomicU32::new(DEFAULT_BLOCKS),
+            part_bytes: AtomicUsize::new(PART_BYTES),
             free_cursors: Mutex::new((0..CURSORS as u16).collect()),
         }
     }
@@ -92,8 +95,19 @@ pub fn load_kernels(device: &Device) -> Result<()> {
     device.enter()?.load(Module::Packed, true).map(drop)
 }
 
-/// Caps the thread blocks of each later packed transfer on `device`, and returns the old cap.
-/// That is 64 at first. Fewer leave more of the GPU to other kernels, and too few are slow.
+/// Sets how many bytes a part of a later download has at most. `None` is the default.
+#[cfg(feature = "__tuning")]
+pub fn set_part_bytes(device: &Device, bytes: Option<usize>) -> Result<()> {
+    let bytes = bytes.unwrap_or(PART_BYTES).max(1);
+    Kernels::of(device)?.part_bytes.store(bytes, Relaxed);
+    Ok(())
+}
+
+/// Caps the thread blocks of each later packed transfer on `device` whose kernel reaches host
+/// memory itself: one under 4 MiB, or one that finds no [scratch](Device::set_max_scratch).
+///
+/// It returns the old cap, which is 64 at first. Fewer leave more of the GPU to other kernels, and
+/// too few are slow.
 ///
 /// # Errors
 /// [`InvalidArgument`](ErrorKind::InvalidArgument) for zero.

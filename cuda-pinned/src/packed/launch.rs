@@ -1,7 +1,8 @@
 //! The device side of a packed transfer, and the launches that move it.
 
 use super::kernels::Kernels;
-use super::{Format, Packed, table_bytes};
+use super::part::table_bytes;
+use super::{Format, Packed};
 use crate::error::{Error, ErrorKind, Result};
 use crate::runtime::Direction;
 use crate::runtime::kernels::{Arguments, Launch, Module};
@@ -63,10 +64,10 @@ impl<'a> Blocks<'a> {
 
     /// Checks that an upload of `packed` would write each of these bytes once.
     pub fn require_destination_for(&self, packed: &Packed) -> Result<()> {
-        if packed.bytes != self.bytes {
+        if packed.cut.bytes != self.bytes {
             let message = format!(
                 "the packed data unpacks to {} bytes, and the destination has {}",
-                packed.bytes, self.bytes
+                packed.cut.bytes, self.bytes
             );
             return Err(Error::new(ErrorKind::LengthMismatch, message));
         }
@@ -79,8 +80,8 @@ impl<'a> Blocks<'a> {
         Ok(())
     }
 
-    /// Binds `view`, and enqueues the kernel. A failure sets `cut_short` if only a part of the
-    /// tiles may have been launched.
+    /// Binds `view`, and enqueues the work. `hosts` has the addresses of each part's two buffers. A
+    /// failure sets `cut_short` if only some of a part's tiles may have been launched.
     ///
     /// # Safety
     /// These are blocks of `view`, and `packed` is for as many bytes. It stays as the direction
@@ -90,55 +91,92 @@ impl<'a> Blocks<'a> {
         submission: &mut Submission<'s>,
         direction: Direction,
         view: impl Bind<T> + 's,
-        (packed, host): (&Packed, usize),
+        (packed, hosts): (&Packed, &[[usize; 2]]),
         cut_short: &mut bool,
     ) -> Result<()> {
         if self.bytes == 0 {
             return Ok(());
         }
-        let state = Kernels::of(submission.device())?;
-        let pin = submission.require_pinned((host, packed.pinned_bytes()), direction)?;
-        let kernels = submission.cuda()?.load(Module::Packed, true)?;
-        let (entries, table) = (pin.device_address(host), table_bytes(self.bytes));
-        let mut args = Tiles {
-            entries: entries as u64,
-            data: (entries + table) as u64,
-            device: view.bind(submission)? as u64,
-            bytes: self.bytes as u64,
-            piece_bytes: self.block_bytes as u64,
-            first_piece: 0,
-            first_tile: 0,
-            end_tile: 0,
-            lines: ((packed.pinned_bytes() - table) / LINE) as u32,
-            is_f32: u32::from(packed.format == Format::F32),
-            cursor: packed.cursor.as_ref().map_or(0, |cursor| cursor.index()),
-            unused: 0,
-            places: [0; TABLE],
+        let max_blocks = Kernels::of(submission.device())?.max_blocks();
+        let mut reach = |range @ (host, bytes)| match bytes {
+            0 => Ok(0),
+            _ => (submission.require_pinned(range, direction)).map(|pin| pin.device_address(host)),
         };
-        let tiles = self.bytes.div_ceil(TILE);
-        while (args.end_tile as usize) < tiles {
-            // As many whole tiles as one table of blocks covers.
-            let first = args.end_tile as usize * TILE / self.block_bytes;
-            let end = match first + TABLE {
-                past if past < self.indices.len() => past * self.block_bytes / TILE,
-                _ => tiles,
-            };
-            for (place, &index) in args.places.iter_mut().zip(&self.indices[first..]) {
-                *place = index as u32;
-            }
-            (args.first_piece, args.first_tile) = (first as u64, args.end_tile);
-            args.end_tile = end as u32;
-            let launch = Launch {
-                arguments: Arguments::Packed(&args),
-                direction,
-                blocks: state.max_blocks().min(args.end_tile - args.first_tile),
-                threads: THREADS as u32,
-            };
-            // SAFETY: the blocks lie in bound device memory, and the entries and lines in
-            // `packed`, which the device reaches and for which the caller vouches.
-            let launched = unsafe { submission.launch(kernels, launch, self.bytes) };
-            launched.inspect_err(|_| *cut_short = args.first_tile > 0 || end < tiles)?;
+        let (mut mains, mut reached) = (Vec::new(), Vec::new());
+        for (part, &[main, spare]) in packed.parts.iter().zip(hosts) {
+            let (main, spare) = ((main, part.main.len()), (spare, part.spare.len()));
+            mains.push(main);
+            reached.push([reach(main)?, reach(spare)?]);
         }
-        Ok(())
+        let kernels = submission.cuda()?.load(Module::Packed, true)?;
+        let device = view.bind(submission)?;
+
+        // The part's main buffer, or a copy of it, is at `main`.
+        let mut launch_part = |submission: &mut Submission<'_>, number: usize, main, blocks| {
+            let (part, tiles) = (&packed.parts[number], packed.cut.tiles(number));
+            let table = table_bytes(tiles.len());
+            let mut args = Tiles {
+                entries: main as u64,
+                data: (main + table) as u64,
+                spare: reached[number][1] as u64,
+                device: device as u64,
+                bytes: self.bytes as u64,
+                piece_bytes: self.block_bytes as u64,
+                first_piece: 0,
+                first_tile: 0,
+                end_tile: tiles.start as u32,
+                part_start: tiles.start as u32,
+                part_tiles: tiles.len() as u32,
+                near_lines: ((part.main.len() - table) / LINE) as u32,
+                lines: ((part.main.len() + part.spare.len() - table) / LINE) as u32,
+                is_f32: u32::from(packed.format == Format::F32),
+                cursor: packed.cursor.as_ref().map_or(0, |cursor| cursor.index()),
+                places: [0; TABLE],
+            };
+            while (args.end_tile as usize) < tiles.end {
+                self.advance(&mut args, tiles.end);
+                let count = args.end_tile - args.first_tile;
+                let launch = Launch {
+                    arguments: Arguments::Packed(&args),
+                    direction,
+                    blocks: count.min(blocks),
+                    threads: THREADS as u32,
+                };
+                // SAFETY: the blocks lie in bound device memory. The entries and lines lie in
+                // `packed`, which the device reaches and for which the caller vouches, or in scratch.
+                let launched = unsafe { submission.launch(kernels, launch, self.bytes) };
+                launched.inspect_err(|_| *cut_short = count < args.part_tiles)?;
+            }
+            Ok(())
+        };
+
+        let settings = submission.device().scratch_settings();
+        // Without a spare, a download's copy would be as long as the unpacked bytes.
+        let is_sized = direction == Direction::Up || !packed.parts[0].spare.is_empty();
+        let within = |kernels: &mut Submission<'_>, number, scratch| {
+            launch_part(kernels, number, scratch, settings.blocks(kernels.device()))
+        };
+        if self.bytes >= settings.least_bytes
+            && is_sized
+            // SAFETY: the chunks are buffers of `packed`, for which the caller vouches.
+            && unsafe { submission.relay(direction, &mains, within) }?
+        {
+            return Ok(());
+        }
+        (0..mains.len())
+            .try_for_each(|number| launch_part(submission, number, reached[number][0], max_blocks))
+    }
+
+    /// Moves `args` on to as many of the tiles before `end` as one table of blocks covers.
+    fn advance(&self, args: &mut Tiles, end: usize) {
+        let first = args.end_tile as usize * TILE / self.block_bytes;
+        for (place, &index) in args.places.iter_mut().zip(&self.indices[first..]) {
+            *place = index as u32;
+        }
+        (args.first_piece, args.first_tile) = (first as u64, args.end_tile);
+        args.end_tile = match first + TABLE {
+            past if past < self.indices.len() => end.min(past * self.block_bytes / TILE),
+            _ => end,
+        } as u32;
     }
 }

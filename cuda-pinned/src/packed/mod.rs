@@ -19,16 +19,19 @@
 mod calls;
 mod kernels;
 mod launch;
+mod part;
 
 use std::fmt;
 use std::sync::Arc;
 
 use kernels::Cursor;
+#[cfg(feature = "__tuning")]
+#[doc(hidden)]
+pub use kernels::set_part_bytes;
 pub use kernels::{load_kernels, set_max_blocks};
+use part::{Cut, PART_BYTES, Part};
 
 use crate::memory::{Owner, PinnedBuf, PoolId, Token};
-use crate::pool::GRANULE;
-use crate::runtime::packed::{ENTRY, LINE, TILE};
 
 /// What the bytes probably hold. It affects size and speed alone: any bytes come back as they were.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -45,55 +48,49 @@ pub enum Format {
 ///
 /// [`Stream::download_packed`](crate::Stream::download_packed) makes one. The default is empty.
 pub struct Packed {
-    /// The count of lines, an entry for each tile, and from `table_bytes` on the lines.
-    buffer: PinnedBuf<u8>,
-    bytes: usize,
+    parts: Vec<Part>,
+    cut: Cut,
     format: Format,
     /// Only while its download is in flight.
     cursor: Option<Cursor>,
 }
 
-/// The size of what comes before the lines.
-fn table_bytes(bytes: usize) -> usize {
-    ((1 + bytes.div_ceil(TILE)) * ENTRY).next_multiple_of(LINE)
-}
-
 impl Packed {
     /// The room in a pool that a download of `bytes` takes until it has ended: about 0.05% more.
+    /// It need not be in one piece.
     ///
     /// A pool rounds its limit down to 4 KiB, so round this up to make a limit of it.
     pub fn room_for(bytes: usize) -> usize {
-        if bytes == 0 {
-            return 0;
-        }
-        let room = bytes.checked_add(table_bytes(bytes));
-        let room = room.and_then(|room| room.checked_next_multiple_of(GRANULE as usize));
-        room.unwrap_or(usize::MAX)
+        Cut::new(bytes, PART_BYTES).room()
     }
 
     /// How much of its pool it keeps, before the pool rounds that up to its alignment.
     pub fn pinned_bytes(&self) -> usize {
-        self.buffer.len()
+        self.buffers().map(|buffer| buffer.len()).sum()
     }
 
     /// How many bytes an upload of it writes.
     pub fn unpacked_bytes(&self) -> usize {
-        self.bytes
+        self.cut.bytes
     }
 
-    fn entry(&self, number: usize) -> u64 {
-        bytemuck::pod_read_unaligned(&self.buffer[number * ENTRY..][..ENTRY])
+    fn buffers(&self) -> impl Iterator<Item = &PinnedBuf<u8>> {
+        self.parts.iter().flat_map(|part| [&part.main, &part.spare])
     }
 
     /// Each tile's form and lines, so that a test can compare two machines.
     #[cfg(feature = "__tuning")]
     #[doc(hidden)]
-    pub fn tiles(&self) -> impl Iterator<Item = (u32, &[u8])> {
-        (1..=self.bytes.div_ceil(TILE)).map(|number| {
-            let entry = self.entry(number);
-            let (form, first) = ((entry >> 32) as u32, entry as u32 as usize);
-            let data = &self.buffer[table_bytes(self.bytes)..];
-            (form, &data[first * LINE..][..(form & 255) as usize * LINE])
+    pub fn tiles(&self) -> impl Iterator<Item = (u32, Vec<u8>)> {
+        use crate::runtime::packed::LINE;
+        self.parts.iter().enumerate().flat_map(|(number, part)| {
+            let tiles = self.cut.tiles(number).len();
+            let lines = [&part.main[part::table_bytes(tiles)..], &part.spare].concat();
+            (1..=tiles).map(move |tile| {
+                let (form, first) = ((part.entry(tile) >> 32) as u32, part.entry(tile) as u32);
+                let lines = &lines[first as usize * LINE..];
+                (form, lines[..(form & 255) as usize * LINE].to_vec())
+            })
         })
     }
 }
@@ -101,8 +98,8 @@ impl Packed {
 impl Default for Packed {
     fn default() -> Self {
         Self {
-            buffer: PinnedBuf::default(),
-            bytes: 0,
+            parts: Vec::new(),
+            cut: Cut::new(0, PART_BYTES),
             format: Format::Bf16,
             cursor: None,
         }
@@ -113,7 +110,7 @@ impl fmt::Debug for Packed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Packed")
             .field("format", &self.format)
-            .field("unpacked_bytes", &self.bytes)
+            .field("unpacked_bytes", &self.cut.bytes)
             .field("pinned_bytes", &self.pinned_bytes())
             .finish()
     }
@@ -121,22 +118,26 @@ impl fmt::Debug for Packed {
 
 impl Owner for Packed {
     fn leak(&self, token: Token) -> usize {
-        self.buffer.leak(token)
+        self.buffers().map(|buffer| buffer.leak(token)).sum()
     }
 
     fn pool(&self, token: Token) -> Option<PoolId> {
-        self.buffer.pool(token)
+        self.parts.first()?.main.pool(token)
     }
 
     fn park(&mut self, token: Token) {
-        self.buffer.park(token);
+        for part in &mut self.parts {
+            part.main.park(token);
+            part.spare.park(token);
+        }
     }
 
     fn arrive(&mut self, passed: bool, _: Token) {
         match self.cursor.take() {
             Some(_) if passed => {
-                let used = table_bytes(self.bytes) + self.entry(0) as u32 as usize * LINE;
-                self.buffer.shrink(used.next_multiple_of(GRANULE as usize));
+                for (number, part) in self.parts.iter_mut().enumerate() {
+                    part.shrink(self.cut.tiles(number).len());
+                }
             }
             Some(_) => *self = Self::default(),
             None => {}

@@ -25,6 +25,8 @@ const PROBES: usize = 8;
 pub(super) struct Need {
     pub bytes: u64,
     pub align: u64,
+    /// Its user is short of memory, so a slab for it has little room to spare.
+    pub is_lasting: bool,
 }
 
 impl Need {

@@ -81,6 +81,7 @@ fn the_arena_agrees_with_a_map_of_every_granule() {
                 _ => {
                     let most = 1 << random.u8(..6);
                     let need = Need {
+                        is_lasting: false,
                         bytes: random.u64(1..=most) * GRANULE,
                         align: GRANULE << (random.u8(..6) * random.u8(..2)),
                     };

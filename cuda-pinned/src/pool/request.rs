@@ -40,6 +40,7 @@ pub struct PoolRequest<'a, T> {
     pool: &'a Arc<PoolCore>,
     len: usize,
     align: usize,
+    is_lasting: bool,
     element: PhantomData<fn() -> T>,
 }
 
@@ -62,6 +63,7 @@ impl<'a, T> PoolRequest<'a, T> {
             pool,
             len,
             align: pool.options.align,
+            is_lasting: false,
             element: PhantomData,
         }
     }
@@ -69,6 +71,13 @@ impl<'a, T> PoolRequest<'a, T> {
     /// Aligns the buffer to at least this many bytes, a power of two, instead of the pool's default.
     pub fn align(self, align: usize) -> Self {
         Self { align, ..self }
+    }
+
+    /// If the pool has to grow for this, it grows by little more.
+    #[cfg(feature = "packed")]
+    pub(crate) fn lasting(mut self) -> Self {
+        self.is_lasting = true;
+        self
     }
 
     /// Takes the room if there is any, pinning a slab if it must.
@@ -124,7 +133,10 @@ impl<'a, T> PoolRequest<'a, T> {
         let need = sizing::need(layout.size() as u64, layout.align().max(self.align) as u64);
         Ok(match cache::take(self.pool, need) {
             Some(block) => Start::Served(Unfilled::new(Some(block), self.len)),
-            None => Start::Missing(need),
+            None => Start::Missing(Need {
+                is_lasting: self.is_lasting,
+                ..need
+            }),
         })
     }
 

@@ -13,6 +13,8 @@ pub(super) const DEFAULT_SLAB: u64 = 512 << 20;
 
 /// A new slab adds this share of what is pinned already.
 const GROWTH_DIVISOR: u64 = 2;
+/// The same for lasting blocks, where half as much again would undo what packing saves.
+const LASTING_DIVISOR: u64 = 64;
 
 /// The block for `bytes` at an alignment, which is a power of two.
 #[inline]
@@ -23,6 +25,7 @@ pub(super) fn need(bytes: u64, align: u64) -> Need {
     Need {
         bytes: (bytes + mask) & !mask,
         align,
+        is_lasting: false,
     }
 }
 
@@ -63,7 +66,11 @@ impl Sizing {
     /// small blocks grow with the bytes in such blocks alone, so a few never hold a large one.
     pub fn next_slab(&self, need: Need, pinned: u64, small_bytes: u64) -> u64 {
         let basis = if need.is_small() { small_bytes } else { pinned };
-        let wish = (basis / GROWTH_DIVISOR).max(FIRST_SLAB);
+        let divisor = match need.is_lasting {
+            true => LASTING_DIVISOR,
+            false => GROWTH_DIVISOR,
+        };
+        let wish = (basis / divisor).max(FIRST_SLAB);
         let wish = wish.next_multiple_of(FIRST_SLAB).min(self.largest_slab);
         let wish = wish.min(self.limit - pinned);
         // A whole number of such blocks, so that a pool of one size can fill its limit.

@@ -71,6 +71,7 @@ pub(crate) struct Properties {
     /// In the form of sysfs: `0000:3b:00.0`. Empty if the device has none.
     pub pci_address: String,
     pub total_memory: usize,
+    pub multiprocessors: u32,
     pub image_limits: image::Limits,
     pub can_register: bool,
     pub can_register_read_only: bool,
@@ -180,6 +181,8 @@ pub(crate) trait Runtime:
 
     /// `cudaStreamCreateWithFlags`, non-blocking.
     fn stream_create(&self) -> Status<RawStream>;
+    /// `cudaStreamCreateWithPriority`, of the highest. No user ever has such a stream.
+    fn stream_create_urgent(&self) -> Status<RawStream>;
     /// `cudaStreamDestroy`. Work that is queued still runs.
     unsafe fn stream_destroy(&self, stream: RawStream) -> Status;
     /// `cudaStreamSynchronize`.

@@ -18,16 +18,19 @@ pub(crate) const ENTRY: usize = 8;
 pub(crate) struct Tiles {
     pub entries: u64,
     pub data: u64,
+    pub spare: u64,
     pub device: u64,
     pub bytes: u64,
     pub piece_bytes: u64,
     pub first_piece: u64,
     pub first_tile: u32,
     pub end_tile: u32,
+    pub part_start: u32,
+    pub part_tiles: u32,
+    pub near_lines: u32,
     pub lines: u32,
     pub is_f32: u32,
     pub cursor: u32,
-    pub unused: u32,
     pub places: [u32; TABLE],
 }
 

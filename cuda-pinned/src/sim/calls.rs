@@ -140,6 +140,7 @@ impl Runtime for Simulator {
                 can_register: options.host_register,
                 can_register_read_only: options.host_register && options.read_only_register,
                 has_memory_pools: true,
+                multiprocessors: 4,
             })
         })
     }
@@ -338,6 +339,15 @@ impl Runtime for Simulator {
             .call("cudaStreamCreateWithFlags", Plain, |state, context| {
                 Ok(state.create_stream(context, true))
             })
+    }
+
+    fn stream_create_urgent(&self) -> Status<RawStream> {
+        (self.0).call("cudaStreamCreateWithPriority", Plain, |state, context| {
+            // Which marks it as private.
+            Ok(crate::os::background::run(|| {
+                state.create_stream(context, true)
+            }))
+        })
     }
 
     unsafe fn stream_destroy(&self, stream: RawStream) -> Status {

@@ -26,6 +26,17 @@ fn runs(args: &Tiles, tile: u32) -> Vec<Range<usize>> {
     runs
 }
 
+/// Where some lines are: those at `data`, and those at `spare`.
+fn room(args: &Tiles, lines: Range<usize>) -> [Range<usize>; 2] {
+    let near = args.near_lines as usize;
+    let at_data = |line: usize| args.data as usize + line.min(near) * LINE;
+    let at_spare = |line: usize| args.spare as usize + line.saturating_sub(near) * LINE;
+    [
+        at_data(lines.start)..at_data(lines.end),
+        at_spare(lines.start)..at_spare(lines.end),
+    ]
+}
+
 /// A launch. Its methods are called only while its memory is claimed.
 struct Running(Tiles);
 
@@ -46,6 +57,18 @@ impl Running {
         unsafe { move_bytes(from, on_host(address), bytes.len()) };
     }
 
+    fn gather(&self, runs: impl IntoIterator<Item = Range<usize>>) -> Vec<u8> {
+        let runs = runs.into_iter().filter(|run| !run.is_empty());
+        Vec::from_iter(runs.map(|run| self.read(run))).concat()
+    }
+
+    fn scatter(&self, runs: impl IntoIterator<Item = Range<usize>>, mut bytes: &[u8]) {
+        for run in runs.into_iter().filter(|run| !run.is_empty()) {
+            self.write(run.start, &bytes[..run.len()]);
+            bytes = &bytes[run.len()..];
+        }
+    }
+
     /// Number 0 is the count of lines.
     fn entry_at(&self, number: u32) -> usize {
         self.0.entries as usize + number as usize * ENTRY
@@ -57,31 +80,31 @@ impl Running {
     }
 
     /// The lines of an entry, or none if they do not all lie in the launch's room.
-    fn lines(&self, entry: u64) -> Range<usize> {
-        let (data, start, count) = (self.0.data, u64::from(entry as u32), entry >> 32 & 255);
-        let address = |line| (data + line * LINE as u64) as usize;
-        match start + count <= u64::from(self.0.lines) {
-            true => address(start)..address(start + count),
-            false => address(0)..address(0),
+    fn lines(&self, entry: u64) -> [Range<usize>; 2] {
+        let (start, count) = (entry as u32 as usize, (entry >> 32 & 255) as usize);
+        match start + count <= self.0.lines as usize {
+            true => room(&self.0, start..start + count),
+            false => room(&self.0, 0..0),
         }
     }
 
     fn pack(&self) {
         let args = &self.0;
         // The count in host memory stands in for the kernel's cursor.
-        let mut used = if args.first_tile > 0 {
+        let mut used = if args.first_tile > args.part_start {
             self.entry(0)
         } else {
             0
         };
         // Backwards, since the kernel promises no order.
         for tile in (args.first_tile..args.end_tile).rev() {
-            let source = Vec::from_iter(runs(args, tile).into_iter().map(|run| self.read(run)));
-            let (form, lines) = codec::pack(&source.concat(), 2 << args.is_f32);
+            let (form, lines) = codec::pack(&self.gather(runs(args, tile)), 2 << args.is_f32);
             let entry = u64::from(form) << 32 | used;
-            self.write(self.entry_at(1 + tile), &entry.to_ne_bytes());
-            let room = self.lines(entry);
-            self.write(room.start, &lines[..room.len()]);
+            self.write(
+                self.entry_at(1 + tile - args.part_start),
+                &entry.to_ne_bytes(),
+            );
+            self.scatter(self.lines(entry), &lines);
             used += (lines.len() / LINE) as u64;
         }
         self.write(self.entry_at(0), &used.to_ne_bytes());
@@ -90,14 +113,10 @@ impl Running {
     fn unpack(&self) {
         let args = &self.0;
         for tile in (args.first_tile..args.end_tile).rev() {
-            let entry = self.entry(1 + tile);
-            let lines = self.read(self.lines(entry));
+            let entry = self.entry(1 + tile - args.part_start);
+            let lines = self.gather(self.lines(entry));
             let bytes = codec::unpack((entry >> 32) as u32, &lines, 2 << args.is_f32);
-            let mut done = 0;
-            for run in runs(args, tile) {
-                self.write(run.start, &bytes[done..][..run.len()]);
-                done += run.len();
-            }
+            self.scatter(runs(args, tile), &bytes);
         }
     }
 }
@@ -107,7 +126,9 @@ pub(super) fn effect(args: &Tiles, launch: Launch<'_>) -> Option<Effect> {
     let tiles = args.first_tile..args.end_tile;
     let fits = launch.blocks as usize <= tiles.len() && (args.cursor as usize) < CURSORS;
     let mut ranges = Vec::from_iter(tiles.flat_map(|tile| runs(args, tile)));
-    ranges.push(args.entries as usize..args.data as usize + args.lines as usize * LINE);
+    let [near, spare] = room(args, 0..args.lines as usize);
+    ranges.push(args.entries as usize..near.end);
+    ranges.extend((!spare.is_empty()).then_some(spare));
     let (running, direction) = (Running(args.clone()), launch.direction);
     let body = Arc::new(move || match direction {
         Direction::Down => running.pack(),

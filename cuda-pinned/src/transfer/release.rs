@@ -8,6 +8,7 @@ use super::event::destroy_spare_events;
 use super::foreign_event::destroy_streams_of_ended_captures;
 use super::graph::Recording;
 use super::lifecycle::{InFlight, Kept};
+use super::scratch::release_scratch;
 use super::{Event, Outcome, Stream};
 use crate::device::{Backend, Device};
 use crate::error::{Error, ErrorKind, Result, with_retries};
@@ -178,9 +179,10 @@ fn retain_in_graph(stream: &Stream, kept: &Kept) -> Result<()> {
     Recording::of(stream, &cuda)?.map_or(Ok(()), |mut graph| graph.retain(&cuda, kept))
 }
 
-/// Drops all the parked memory whose stream has passed, and the events kept for reuse.
+/// Drops all the parked memory whose stream has passed, and the scratch and events kept for reuse.
 pub(crate) fn reclaim(backend: &Arc<Backend>) {
     if !backend.generation.has_forked() {
+        backend.opened().iter().for_each(release_scratch);
         completion(backend).reclaim(None);
         backend.opened().iter().for_each(destroy_spare_events);
         destroy_streams_of_ended_captures(backend);

@@ -182,6 +182,22 @@ impl Stream {
         unsafe { event.as_ref().order_before(&self.enter()?, self.raw()) }
     }
 
+    /// A new stream whose kernels go ahead of those that wait on other streams.
+    pub(super) fn urgent(device: &Device) -> Result<Self> {
+        let raw = device.call("cudaStreamCreateWithPriority", |rt| {
+            rt.stream_create_urgent()
+        })?;
+        Ok(Self::assemble(device, raw, None))
+    }
+
+    /// The first half of the place of each event that this thread records here.
+    pub(super) fn queue_id(&self) -> u64 {
+        match self.is_per_thread() {
+            true => per_thread::queue_id(self.device()),
+            false => self.queue.id,
+        }
+    }
+
     pub(crate) fn raw(&self) -> RawStream {
         self.queue.raw
     }

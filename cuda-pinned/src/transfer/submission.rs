@@ -32,6 +32,8 @@ pub struct Submission<'a> {
     guards: Vec<Box<dyn Guard + 'a>>,
     /// Whether anything may be in flight.
     started: bool,
+    /// Set if some of the work is on another stream, and cannot be shown to have ended there.
+    doubt: Option<Error>,
     /// Set if the work goes into a graph, and so is never in flight itself.
     recording: Option<Recording>,
 }
@@ -45,6 +47,7 @@ impl<'a> Submission<'a> {
             lease: None,
             guards: Vec::new(),
             started: false,
+            doubt: None,
             recording: None,
         }
     }
@@ -95,6 +98,16 @@ impl<'a> Submission<'a> {
         self.started = true;
         self.step_out();
         Ok(())
+    }
+
+    /// Says that some of the work is about to go onto another stream.
+    pub(super) fn start(&mut self) {
+        self.started = true;
+    }
+
+    /// Says that such work may never end. The submission must fail with the error that it gives.
+    pub(super) fn may_never_end(&mut self, error: Error) -> Error {
+        self.doubt.insert(error).clone()
     }
 
     /// Keeps `owner` alive until the work has ended.
@@ -287,7 +300,7 @@ impl<'a> Submission<'a> {
         })
     }
 
-    /// Ends a submission whose work is known to have ended.
+    /// Ends a submission whose work is known to have ended, or that another one's work follows.
     pub(crate) fn ended(mut self) {
         self.started = false;
     }
@@ -324,6 +337,7 @@ impl<'a> Submission<'a> {
         if !outcome.is_settled() {
             outcome = self.stream.drain();
         }
+        let outcome = self.doubt.take().map_or(outcome, Outcome::Unknown);
         let failure = SubmitError::after(&outcome, error);
         if !self.guards.is_empty() {
             return SubmitError::Settled(failure.or_abort());

@@ -1,5 +1,7 @@
 //! Lossless packing.
 
+pub mod scratch;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -75,6 +77,17 @@ fn mixed(rng: &mut Rng, bytes: usize, format: Format) -> Vec<u8> {
 
 /// Packs from one offset, and unpacks at another between bytes that must stay.
 fn round_trip(
+    both: &(Stream, Pool),
+    bytes: &[u8],
+    format: Format,
+    skews: [usize; 2],
+) -> Result<Packed> {
+    let packed = there_and_back(both, bytes, format, skews)?;
+    assert!(packed.pinned_bytes() <= Packed::room_for(bytes.len()));
+    Ok(packed)
+}
+
+fn there_and_back(
     (stream, pool): &(Stream, Pool),
     bytes: &[u8],
     format: Format,
@@ -84,7 +97,6 @@ fn round_trip(
     let source = source.slice(from..from + bytes.len())?;
     let packed = stream.download_packed(source, format, pool)?.wait()?;
     assert_eq!(packed.unpacked_bytes(), bytes.len());
-    assert!(packed.pinned_bytes() <= Packed::room_for(bytes.len()));
 
     let around = filled(stream, &vec![0xee; to + bytes.len() + 16])?;
     let destination = around.slice(to..to + bytes.len())?;

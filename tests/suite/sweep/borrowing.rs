@@ -61,6 +61,11 @@ pub fn copy_images_in_a_scope(run: &Run) -> Result<()> {
     })
 }
 
+pub fn gather_through_scratch_in_a_scope(run: &Run) -> Result<()> {
+    run.gpu.tune_scratch([Some(1), None, None]);
+    gather_in_a_scope(run)
+}
+
 pub fn lend_in_a_scope(run: &Run) -> Result<()> {
     let stream = Stream::new(&run.gpu)?;
     run.attempt(|| {

@@ -460,6 +460,28 @@ pub fn pack_and_unpack(run: &Run) -> Result<()> {
     })
 }
 
+/// Two parts, which take turns in one slot. Only the last bytes are not zero, which keeps it quick.
+pub fn pack_through_scratch(run: &Run) -> Result<()> {
+    const PART: usize = 16 << 10;
+    let ((stream, dev), bytes) = (setup(run, PART + LEN)?, fresh(LEN));
+    let pool = Pool::builder(&run.gpu).limit(1 << 20).build()?;
+    let back = DeviceBuf::<u8>::zeroed(&run.gpu, dev.len())?;
+    stream.scope(|s| s.upload(&bytes, dev.slice(PART..)?))?;
+    run.gpu.tune_scratch([Some(1), Some(1), None]);
+    cuda_pinned::packed::set_part_bytes(&run.gpu, Some(PART))?;
+    run.attempt(|| {
+        run.delay(&stream)?;
+        let packed = run.back(stream.download_packed(&dev, Format::Bf16, &pool)?.wait())?;
+        drop(run.back(stream.upload_packed(packed, &back))?);
+        expect(run, &stream, &back.slice(PART..)?, &bytes)
+    })
+}
+
+pub fn gather_through_scratch(run: &Run) -> Result<()> {
+    run.gpu.tune_scratch([Some(1), None, None]);
+    gather(run, Method::Kernel)
+}
+
 /// With more blocks than one launch takes. Only the last is not zero, which keeps it quick.
 pub fn pack_blocks(run: &Run) -> Result<()> {
     const BLOCKS: usize = 4097;

@@ -92,6 +92,7 @@ calls! {
     cudaMemcpy2DAsync(*mut c_void, usize, *const c_void, usize, usize, usize, cudaMemcpyKind, cudaStream_t);
 
     cudaStreamCreateWithFlags(*mut cudaStream_t, c_uint);
+    cudaStreamCreateWithPriority(*mut cudaStream_t, c_uint, c_int);
     cudaStreamDestroy(cudaStream_t);
     cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, c_uint);
 

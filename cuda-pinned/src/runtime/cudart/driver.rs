@@ -157,11 +157,11 @@ impl Driver {
 
     pub fn properties(&self, ordinal: usize) -> Status<Properties> {
         let device = self.device(ordinal)?;
-        let has = |attribute| {
+        let value = |attribute| -> Status<c_int> {
             // SAFETY: `value` is a place for the result.
             output(|value| unsafe { (self.cuDeviceGetAttribute)(value, attribute, device) })
-                .map(|value: c_int| value != 0)
         };
+        let has = |attribute| value(attribute).map(|value| value != 0);
         let text = |call: unsafe extern "C" fn(*mut c_char, c_int, Device) -> cudaError| {
             let mut bytes = [0u8; 256];
             // SAFETY: both calls write at most the length that they are given.
@@ -178,6 +178,7 @@ impl Driver {
                 .unwrap_or_default(),
             // SAFETY: `bytes` is a place for the result.
             total_memory: output(|bytes| unsafe { (self.cuDeviceTotalMem_v2)(bytes, device) })?,
+            multiprocessors: value(cudaDeviceAttr::cudaDevAttrMultiProcessorCount)? as u32,
             image_limits: self.image_limits(device)?,
             can_register: has(cudaDeviceAttr::cudaDevAttrHostRegisterSupported)?,
             can_register_read_only: has(cudaDeviceAttr::cudaDevAttrHostRegisterReadOnlySupported)?,

@@ -247,6 +247,16 @@ impl Runtime for Cudart {
         .map(RawStream)
     }
 
+    fn stream_create_urgent(&self) -> Status<RawStream> {
+        // The driver clamps it to the device's highest priority.
+        let (flags, priority) = (cuda::cudaStreamNonBlocking, -100);
+        // SAFETY: `stream` is a place for the result.
+        output_address(|stream| unsafe {
+            (self.calls.cudaStreamCreateWithPriority)(stream, flags, priority)
+        })
+        .map(RawStream)
+    }
+
     unsafe fn stream_destroy(&self, stream: RawStream) -> Status {
         // SAFETY: the caller's stream is live, and is not used again.
         check(unsafe { (self.calls.cudaStreamDestroy)(pointer(stream.0)) })
