@@ -74,3 +74,11 @@ def test_shared_memory_is_packed_once(gpu):
     back = away.restore()
     assert all(map(same, back, data))
     assert len({tensor.data_ptr() for tensor in back}) == 2
+
+
+def test_a_tensor_of_several_slices_comes_back(gpu: Gpu) -> None:
+    values = torch.zeros(81 << 20, dtype=torch.bfloat16)
+    values[:: 1 << 19] = torch.arange(1, 163)
+    away = cpt.offload(gpu.put(values))
+    assert 0 < away.pinned_bytes < away.nbytes / 50
+    assert same(away.restore(), values)
