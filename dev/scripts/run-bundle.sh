@@ -54,7 +54,7 @@ for request; do
     suite) attempt suite "${limit:-240}" "$here/suite" "${arguments[@]}" ;;
     bench)
         # The real data, if the bundle has it and the benchmark that takes it is to run.
-        if [[ -d $here/samples && (${arguments[0]:--} == -* || " ${arguments[*]} " == *" packed "*) ]]; then
+        if [[ -d $here/samples && (${arguments[0]:--} == -* || " ${arguments[*]} " =~ \ (packed|beside)\ ) ]]; then
             arguments=("--set=weights_file=$here/samples/weights.bin" "--set=kv_file=$here/samples/kv.bin" "${arguments[@]}")
         fi
         attempt bench "${limit:-480}" "$here/cuda-pinned" bench "${arguments[@]}"

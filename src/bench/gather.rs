@@ -177,7 +177,7 @@ struct Job<'a> {
     read_back: PinnedBuf<u8>,
 }
 
-fn shuffled(count: usize, seed: u64) -> Vec<usize> {
+pub fn shuffled(count: usize, seed: u64) -> Vec<usize> {
     let (keys, mut order) = (data::random::<u64>(count, seed), Vec::from_iter(0..count));
     order.sort_by_key(|&index| keys[index]);
     order

@@ -4,6 +4,7 @@
 mod frame;
 
 mod alloc;
+mod beside;
 mod copy;
 mod duplex;
 #[cfg(target_os = "linux")]
@@ -34,6 +35,7 @@ const ALL: &[frame::Benchmark] = &[
     pipeline::BENCHMARK,
     gather::BENCHMARK,
     packed::BENCHMARK,
+    beside::BENCHMARK,
     texture::BENCHMARK,
     staging::memory::BENCHMARK,
     staging::per_thread::BENCHMARK,

@@ -27,16 +27,16 @@ pub const BENCHMARK: Benchmark = Benchmark {
     run,
 };
 
-const KV_BLOCK: usize = 32 << 10;
+pub const KV_BLOCK: usize = 32 << 10;
 
-struct Case {
-    name: &'static str,
+pub struct Case {
+    pub name: &'static str,
     /// What the device holds.
-    contents: Vec<u8>,
+    pub contents: Vec<u8>,
     /// The blocks of it that move, unless all of it does.
-    indices: Option<Vec<usize>>,
+    pub indices: Option<Vec<usize>>,
     /// The least speed and the most pinned bytes, as shares of the plain copy's.
-    targets: Option<(f64, f64)>,
+    pub targets: Option<(f64, f64)>,
 }
 
 fn run(cx: &Context) -> Result<()> {
@@ -52,9 +52,7 @@ fn run(cx: &Context) -> Result<()> {
     }
     if let Some(contents) = repeated(cx, "kv_file", 2 * count * KV_BLOCK)? {
         // Half of the cache's blocks, in random order.
-        let keys = data::random::<u64>(2 * count, 1);
-        let mut indices = Vec::from_iter(0..2 * count);
-        indices.sort_by_key(|&index| keys[index]);
+        let mut indices = super::gather::shuffled(2 * count, 1);
         indices.truncate(count);
         let case = Case {
             name: "KV cache",
@@ -74,7 +72,7 @@ fn run(cx: &Context) -> Result<()> {
 }
 
 /// The file that a setting names, repeated or cut to `bytes`.
-fn repeated(cx: &Context, setting: &str, bytes: usize) -> Result<Option<Vec<u8>>> {
+pub fn repeated(cx: &Context, setting: &str, bytes: usize) -> Result<Option<Vec<u8>>> {
     let path = cx.words(setting)?.join(",");
     if path == "none" {
         cx.note(&format!("skipped: the rows that need --set {setting}=FILE"))?;
@@ -150,7 +148,7 @@ fn measure(cx: &Context, case: &Case) -> Result<()> {
     Ok(())
 }
 
-fn download(
+pub fn download(
     stream: &Stream,
     source: &DeviceBuf<u8>,
     indices: Option<&[usize]>,
@@ -163,7 +161,7 @@ fn download(
     Ok(transfer?.wait()?)
 }
 
-fn upload(
+pub fn upload(
     stream: &Stream,
     packed: Packed,
     destination: &DeviceBuf<u8>,
@@ -177,7 +175,7 @@ fn upload(
 }
 
 /// What moved is back, and the other blocks are still zero.
-fn check(case: &Case, restored: &[u8]) -> Result<()> {
+pub fn check(case: &Case, restored: &[u8]) -> Result<()> {
     let mut moved = vec![case.indices.is_none(); restored.len().div_ceil(KV_BLOCK)];
     for &index in case.indices.iter().flatten() {
         moved[index] = true;

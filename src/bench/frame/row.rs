@@ -79,6 +79,12 @@ impl Row {
         Self::timed(name, "M/s", [&ours, &baseline], |seconds| 1e-6 / seconds)
     }
 
+    /// TFLOP/s, for turns that each did `flop` operations.
+    pub fn flops(name: &str, flop: usize, ours: &Samples, baseline: &Samples) -> Self {
+        let speed = |seconds| flop as f64 / seconds / 1e12;
+        Self::timed(name, "TF/s", [ours, baseline], speed)
+    }
+
     /// Microseconds a turn. See [`Samples::per`] for turns that repeat the job.
     pub fn time(name: &str, ours: &Samples, baseline: &Samples) -> Self {
         Self::timed(name, "us", [ours, baseline], |seconds| seconds * 1e6)
