@@ -103,8 +103,9 @@ impl Stream {
                 .with_reclaiming(|| Cursor::take(self.device()))
         };
         let cursor = (bytes > 0).then(take).transpose()?;
-        let part_bytes = Kernels::of(self.device())?.part_bytes.load(Relaxed);
-        let (cut, parts) = Cut::new(bytes, part_bytes).take(format, pool)?;
+        let kernels = Kernels::of(self.device())?;
+        let cut = Cut::new(bytes, kernels.part_bytes.load(Relaxed));
+        let (cut, parts) = cut.take(kernels.expected_share(format), pool)?;
         let packed = Packed {
             cursor,
             parts,

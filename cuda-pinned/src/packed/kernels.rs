@@ -4,11 +4,12 @@
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use super::Format;
 use super::part::PART_BYTES;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::runtime::kernels::Module;
-use crate::runtime::packed::CURSORS;
+use crate::runtime::packed::{CURSORS, TILE};
 use crate::sync::unpoisoned;
 
 /// As for the gather kernel. `bench packed --set blocks=...` compares others.
@@ -17,6 +18,8 @@ const DEFAULT_BLOCKS: u32 = 64;
 pub(super) struct Kernels {
     max_blocks: AtomicU32,
     pub part_bytes: AtomicUsize,
+    /// For each format, the thousandths that its last two downloads shrank to.
+    shares: Mutex<[[u64; 2]; 2]>,
     free_cursors: Mutex<Vec<u16>>,
 }
 
@@ -25,6 +28,7 @@ impl Default for Kernels {
         Self {
             max_blocks: AtomicU32::new(DEFAULT_BLOCKS),
             part_bytes: AtomicUsize::new(PART_BYTES),
+            shares: Mutex::default(),
             free_cursors: Mutex::new((0..CURSORS as u16).collect()),
         }
     }
@@ -34,6 +38,18 @@ impl Kernels {
     pub fn of(device: &Device) -> Result<Arc<Self>> {
         device.refuse_if_forked()?;
         Ok(device.extension())
+    }
+
+    /// The thousandths that the next download will probably shrink to.
+    pub fn expected_share(&self, format: Format) -> u64 {
+        // Just over what real data needs: 0.686 to 0.692 for bf16, and 0.84 for f32.
+        let usual = match format {
+            Format::Bf16 => 695,
+            Format::F32 => 850,
+        };
+        // One odd tensor among others changes nothing.
+        let [older, newer] = unpoisoned(self.shares.lock())[format as usize];
+        (older.min(newer) + 3).clamp(usual, 950)
     }
 
     pub fn max_blocks(&self) -> u32 {
@@ -69,6 +85,16 @@ impl Cursor {
 
     pub fn index(&self) -> u32 {
         self.index.expect("a retired cursor is not used").into()
+    }
+
+    /// Tells later downloads what its own has made of `bytes`, if those are enough to go by.
+    pub fn note(&self, format: Format, bytes: usize, packed: usize) {
+        if bytes >= 4 * TILE
+            && let Some(mut shares) = self.device.lock_unless_forked(&self.kernels.shares)
+        {
+            let [_, newer] = shares[format as usize];
+            shares[format as usize] = [newer, packed as u64 * 1000 / bytes as u64];
+        }
     }
 
     /// Keeps it from other downloads for good, because its last tile may never come.

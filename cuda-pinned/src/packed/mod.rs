@@ -134,10 +134,11 @@ impl Owner for Packed {
 
     fn arrive(&mut self, passed: bool, _: Token) {
         match self.cursor.take() {
-            Some(_) if passed => {
+            Some(cursor) if passed => {
                 for (number, part) in self.parts.iter_mut().enumerate() {
                     part.shrink(self.cut.tiles(number).len());
                 }
+                cursor.note(self.format, self.cut.bytes, self.pinned_bytes());
             }
             Some(_) => *self = Self::default(),
             None => {}

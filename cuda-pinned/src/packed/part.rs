@@ -7,7 +7,6 @@
 
 use std::ops::Range;
 
-use super::Format;
 use crate::error::{ErrorKind, Result};
 use crate::memory::PinnedBuf;
 use crate::os::SMALL_PAGE;
@@ -70,12 +69,8 @@ impl Cut {
     }
 
     /// Takes the room from `pool`, as one part with no spare if that is the way that it fits.
-    pub fn take(self, format: Format, pool: &Pool) -> Result<(Self, Vec<Part>)> {
-        // Just over what real data needs: 0.686 to 0.692 for bf16, and 0.84 for f32.
-        let expected = match format {
-            Format::Bf16 => 695,
-            Format::F32 => 850,
-        };
+    /// The bytes are `expected` to shrink to so many thousandths.
+    pub fn take(self, expected: u64, pool: &Pool) -> Result<(Self, Vec<Part>)> {
         let block = |bytes| (pool.request(bytes).lasting().now()).map(Unfilled::dirty);
         let apart = || {
             let mut parts = Vec::with_capacity(self.count());

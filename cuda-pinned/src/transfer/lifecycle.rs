@@ -130,6 +130,14 @@ impl Kept {
         other.owners.into_iter().for_each(|owner| self.add(owner));
     }
 
+    /// Gives up the owner that was added last.
+    pub fn split_last(&mut self) -> Self {
+        Self {
+            leases: Vec::new(),
+            owners: Vec::from_iter(self.owners.pop()),
+        }
+    }
+
     pub fn pools(&self) -> impl Iterator<Item = PoolId> {
         self.owners.iter().filter_map(|one| one.pool(Token(())))
     }

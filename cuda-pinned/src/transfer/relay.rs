@@ -86,6 +86,8 @@ impl Submission<'_> {
         match enqueue() {
             Ok(last) => {
                 kernels.ended();
+                // The user may keep a finished transfer for as long as they like.
+                last.release_after(self.kept.split_last());
                 scratch.give_back(device, lane, last);
                 Ok(true)
             }

@@ -123,7 +123,9 @@ impl Scratch {
             match ours.iter().position(|one| one.lane.memory.len() >= bytes) {
                 Some(at) => Some(ours.remove(at).lane),
                 None => {
-                    let lane = self.allocate(device, bytes, limit)?;
+                    // Equal tensors pack to sizes that differ a little.
+                    let lane = self.allocate(device, bytes + bytes / 32, limit);
+                    let lane = lane.or_else(|| self.allocate(device, bytes, limit))?;
                     // The new one serves whatever these did.
                     let outgrown = ours.drain(..);
                     outgrown.for_each(|one| device.release_elsewhere(Kept::of(one.lane.memory)));
@@ -175,7 +177,8 @@ impl Scratch {
             let run = move || background::run(|| free_when_idle(&device));
             state.has_thread = thread::Builder::new().name(name).spawn(run).is_ok();
         }
-        if state.has_thread {
+        // The limit may have been lowered while it was out.
+        if state.has_thread && self.bytes.load(Relaxed) <= state.settings.limit {
             state.resting.push(resting);
         }
     }

@@ -27,7 +27,7 @@ pub(crate) trait Guard {
 pub struct Submission<'a> {
     stream: &'a Stream,
     cuda: Option<Cuda<'a>>,
-    kept: Kept,
+    pub(super) kept: Kept,
     lease: Option<Lease>,
     guards: Vec<Box<dyn Guard + 'a>>,
     /// Whether anything may be in flight.

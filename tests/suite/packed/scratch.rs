@@ -24,6 +24,9 @@ cases![
     gpu(full_size_jobs_come_back),
     sim(parts_come_back_at_other_addresses).machine(|| Sim::builder().host_addresses(false)),
     sim(scratch_is_bounded_and_given_back_when_idle),
+    sim(a_finished_transfer_that_is_kept_holds_no_scratch),
+    sim(uploads_of_nearly_one_size_share_a_lane),
+    sim(data_that_shrinks_less_still_saves_room),
     sim(pieces_with_a_gap_or_a_cap_take_no_scratch),
     sim(a_transfer_works_when_the_device_is_full),
     #[cfg(target_os = "linux")]
@@ -279,6 +282,47 @@ fn scratch_is_bounded_and_given_back_when_idle(rig: &Rig) -> Outcome {
     let _hold = rig.hold(&stream)?;
     let _small = stream.download_packed(dev.slice(..TILE)?, Format::Bf16, &pool)?;
     assert!((1..=TILE).contains(&(sim.report().device_bytes - dev.len())));
+    Ok(())
+}
+
+fn a_finished_transfer_that_is_kept_holds_no_scratch(rig: &Rig) -> Outcome {
+    let ((stream, _pool), sim) = (setup(rig)?, sim(rig));
+    let (host, dev) = (
+        alloc(rig.device(), 9 * PIECE)?,
+        filled(&stream, &[0; 9 * PIECE])?,
+    );
+    let _kept = stream.upload_pieces(vec![host], [&dev], backwards(9, PIECE))?;
+    eventually(|| sim.calls("cudaFreeAsync") == 1);
+    Ok(())
+}
+
+fn uploads_of_nearly_one_size_share_a_lane(rig: &Rig) -> Outcome {
+    let (stream, _pool) = setup(rig)?;
+    let (dev, _hold) = (filled(&stream, &[0; 20 * PIECE])?, rig.hold(&stream)?);
+    for len in (PIECE..PIECE + 60).step_by(20) {
+        let host = alloc(rig.device(), 16 * len)?;
+        drop(stream.upload_pieces(vec![host], [&dev], backwards(16, len))?);
+    }
+    assert_eq!(sim(rig).calls("cudaMallocAsync"), 1);
+    Ok(())
+}
+
+fn data_that_shrinks_less_still_saves_room(rig: &Rig) -> Outcome {
+    const SIZE: usize = 8 * TILE;
+    let (stream, _) = super::setup(rig)?;
+    let some = weights(&mut Rng::with_seed(1), 6 * TILE, Format::Bf16);
+    let dev = filled(&stream, &[some, data::random(2 * TILE, 1)].concat())?;
+    let pool = Pool::builder(rig.device()).limit(32 * SIZE).build()?;
+    let download = || {
+        stream
+            .download_packed(&dev, Format::Bf16, &pool)
+            .ok()?
+            .wait()
+            .ok()
+    };
+    let kept = Vec::from_iter(std::iter::from_fn(download));
+    assert!(kept[0].pinned_bytes() > SIZE / 4 * 3);
+    assert!(kept.len() >= 37, "{}", kept.len());
     Ok(())
 }
 
