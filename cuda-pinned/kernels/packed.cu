@@ -53,7 +53,7 @@ struct Job {
 #ifdef __CUDACC__
 #define INLINE __device__ __forceinline__
 #define CALLED __device__ __noinline__
-#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 2)
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 3)
 
 template <class T> INLINE T *global(u64 address) { return static_cast<T *>(__cvta_global_to_generic(address)); }
 template <class T> INLINE T load(u64 address) { return *global<T>(address); }
@@ -340,14 +340,10 @@ template <class F> INLINE void pack_tile(const Job &job, u32 tile, const Share &
 
 // A block has THREADS threads, and there are no more blocks than tiles.
 KERNEL void cuda_pinned_pack(const __grid_constant__ Job job) {
-    Share share = {};
-    // Each turn starts to read one tile, and meanwhile packs the one before it.
-    for (u32 tile = job.first_tile + blockIdx.x, turn = 0; tile < job.end_tile + gridDim.x; tile += gridDim.x, turn++) {
-        Share next = {};
-        if (tile < job.end_tile) next = read_tile(job, tile);
-        if (turn > 0 && job.is_f32) pack_tile<Format<4>>(job, tile - gridDim.x, share);
-        else if (turn > 0) pack_tile<Format<2>>(job, tile - gridDim.x, share);
-        share = next;
+    for (u32 tile = job.first_tile + blockIdx.x; tile < job.end_tile; tile += gridDim.x) {
+        Share share = read_tile(job, tile);
+        if (job.is_f32) pack_tile<Format<4>>(job, tile, share);
+        else pack_tile<Format<2>>(job, tile, share);
     }
 }
 

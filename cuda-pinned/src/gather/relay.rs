@@ -62,7 +62,7 @@ pub(super) unsafe fn relay(
     let chunk = |table: &&[Located]| (table[0].host, table.iter().map(|one| one.bytes).sum());
     let chunks = Vec::from_iter(tables.iter().map(chunk));
     let options = Options {
-        max_blocks: Some(settings.blocks(submission.device())),
+        max_blocks: Some(settings.blocks(submission.device(), 2)),
         ..*options
     };
     let launch = |kernels: &mut Submission<'_>, number: usize, scratch: usize| {

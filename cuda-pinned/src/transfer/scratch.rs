@@ -31,9 +31,9 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
-    /// By default as many as run at one time.
-    pub fn blocks(&self, device: &Device) -> u32 {
-        (self.blocks).unwrap_or(2 * device.properties().multiprocessors)
+    /// By default, `each` for every multiprocessor.
+    pub fn blocks(&self, device: &Device, each: u32) -> u32 {
+        (self.blocks).unwrap_or(each * device.properties().multiprocessors)
     }
 }
 
