@@ -17,9 +17,47 @@ pub(crate) unsafe fn copy(from: usize, to: usize, bytes: usize) {
 mod arch {
     use std::arch::asm;
 
-    pub(super) unsafe fn copy(from: usize, to: usize, bytes: usize) {
-        // SAFETY: it copies the caller's ranges. The direction flag is clear on entry to inline
-        // assembly.
+    /// A copy of this size would not stay in a core's cache, and is faster going around it: 64 MiB
+    /// took half the time of `rep movsb` on an H200's host (`bench view`).
+    const STREAMED: usize = 2 << 20;
+
+    pub(super) unsafe fn copy(mut from: usize, mut to: usize, mut bytes: usize) {
+        if bytes >= STREAMED {
+            let head = to.wrapping_neg() % 64;
+            // SAFETY: the head, and then each turn's 64 bytes, lie within the caller's ranges. The
+            // stores are aligned, and the fence orders them before whatever publishes the copy.
+            unsafe {
+                copy(from, to, head);
+                asm!(
+                    "2:",
+                    "prefetcht1 [{from} + 4096]",
+                    "movups {a}, [{from}]",
+                    "movups {b}, [{from} + 16]",
+                    "movups {c}, [{from} + 32]",
+                    "movups {d}, [{from} + 48]",
+                    "movntps [{to}], {a}",
+                    "movntps [{to} + 16], {b}",
+                    "movntps [{to} + 32], {c}",
+                    "movntps [{to} + 48], {d}",
+                    "add {from}, 64",
+                    "add {to}, 64",
+                    "sub {bytes}, 64",
+                    "cmp {bytes}, 64",
+                    "jae 2b",
+                    "sfence",
+                    from = inout(reg) from + head => from,
+                    to = inout(reg) to + head => to,
+                    bytes = inout(reg) bytes - head => bytes,
+                    a = out(xmm_reg) _,
+                    b = out(xmm_reg) _,
+                    c = out(xmm_reg) _,
+                    d = out(xmm_reg) _,
+                    options(nostack),
+                );
+            }
+        }
+        // SAFETY: it copies what is left of the caller's ranges. The direction flag is clear on
+        // entry to inline assembly.
         unsafe {
             asm!(
                 "rep movsb",
