@@ -55,7 +55,7 @@ mod with_header {
                 "{fact}"
             );
         }
-        assert_eq!(from_c, []);
+        assert!(from_c.is_empty(), "{from_c:?} is left over");
     }
 
     #[test]
