@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use super::watch::Finder;
 use super::{Completion, Deferred, Fence, Group, LINGER, State, Worker};
 use crate::os::background;
 use crate::os::process::unless_exiting;
@@ -71,7 +72,7 @@ impl<F: Fence> Completion<F> {
             if state.finished.0.is_empty() {
                 state.releaser = Worker::Idle;
                 state = pause(&self.state, state, &self.to_release, LINGER);
-                if state.releaser == Worker::Idle {
+                if state.releaser == Worker::Idle && state.finished.0.is_empty() {
                     state.releaser = Worker::Absent;
                     return;
                 }
@@ -118,7 +119,7 @@ impl<F: Fence> Completion<F> {
     /// Drops on this thread what has finished: everything, or one group's values. Returns once such
     /// values that another thread has in hand are gone too, but for those that depend on others.
     pub fn reclaim(self: &Arc<Self>, group: Option<Group>) {
-        self.sweep(false);
+        self.sweep(Finder::Reclaimer);
         let wanted = |other: Option<Group>| group.is_none() || other == group;
         let me = thread::current().id();
         let mut state = lock(&self.state);

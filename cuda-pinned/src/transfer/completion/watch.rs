@@ -62,6 +62,14 @@ type Key = (u64, u64);
 /// One stream's fences in order.
 pub(super) type Timeline<F> = BTreeMap<Key, (F, Action<F>)>;
 
+/// Who has found that a fence is no longer pending.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Finder {
+    Watcher,
+    Adder,
+    Reclaimer,
+}
+
 fn middle_of<F: Fence>(timeline: &Timeline<F>) -> Option<F> {
     let (first, last) = (timeline.first_key_value()?.0, timeline.last_key_value()?.0);
     let (_, (fence, _)) = timeline.range((first.0.midpoint(last.0), 0)..).next()?;
@@ -139,7 +147,7 @@ impl<F: Fence> Completion<F> {
             self.wake_dependants(state, &|| fence.may_spawn());
         }
         if let Some(middle) = middle.filter(|middle| middle.has_passed() == Some(true)) {
-            self.finish(stream, 0, &middle, false);
+            self.finish(stream, 0, &middle, Finder::Adder);
         }
         watched.then_some(key)
     }
@@ -180,15 +188,18 @@ impl<F: Fence> Completion<F> {
                 LONGEST_SLEEP
             };
             drop(pause(&self.state, state, &self.to_watch, sleep));
-            if unless_exiting(|| self.sweep(true)).is_none() {
+            if unless_exiting(|| self.sweep(Finder::Watcher)).is_none() {
                 return;
             }
             state = lock(&self.state);
+            if !state.finished.0.is_empty() {
+                self.employ_releaser(&mut state, &|| false);
+            }
         }
     }
 
     /// Finds what has finished. A slow stream costs two polls, however much waits on it.
-    pub(super) fn sweep(self: &Arc<Self>, is_watcher: bool) {
+    pub(super) fn sweep(self: &Arc<Self>, finder: Finder) {
         let streams: Vec<u64> = lock(&self.state).timelines.keys().copied().collect();
         for stream in streams {
             let end = |last: bool| {
@@ -206,21 +217,21 @@ impl<F: Fence> Completion<F> {
             };
             let newest = fence.has_passed();
             if newest == Some(true) {
-                self.finish(stream, 0, &fence, is_watcher);
+                self.finish(stream, 0, &fence, finder);
                 continue;
             }
             while let Some((number, fence)) = end(false).filter(|&(number, _)| number <= last) {
                 if (number == last && newest.is_none()) || fence.has_passed().is_none() {
                     break;
                 }
-                self.finish(stream, number, &fence, is_watcher);
+                self.finish(stream, number, &fence, finder);
             }
         }
     }
 
     /// Does the actions at a stream's fences from the number `first` to `fence`. If those differ,
     /// `fence` has passed.
-    fn finish(self: &Arc<Self>, stream: u64, first: u64, fence: &F, is_watcher: bool) {
+    fn finish(self: &Arc<Self>, stream: u64, first: u64, fence: &F, finder: Finder) {
         let (mut waiters, mut spent, last) = (Vec::new(), Vec::new(), fence.place().1);
         let mut guard = lock(&self.state);
         let state = &mut *guard;
@@ -250,6 +261,9 @@ impl<F: Fence> Completion<F> {
         }
         state.waiters -= waiters.len();
         let backlog = state.finished.0.len();
+        // Waking the releaser is a system call, which the watcher's next round spares a small copy.
+        let can_wait = finder == Finder::Adder
+            && (state.watcher, state.releaser) == (Worker::Busy, Worker::Idle);
         drop(guard);
         // `fence` keeps their device alive meanwhile.
         drop(spent);
@@ -260,10 +274,10 @@ impl<F: Fence> Completion<F> {
         }
         // A waker may be the last hold on its task, and so on that task's buffers. The watcher's
         // fence may be the last on its device, and so on a user's hook, unless a backlog has one.
-        if !wakers.is_empty() || (is_watcher && backlog < LONG_BACKLOG) {
+        if !wakers.is_empty() || (finder == Finder::Watcher && backlog < LONG_BACKLOG) {
             let (group, value) = (None, Box::new((wakers, fence.clone())));
             self.release_unfenced(Deferred { group, value }, &|| fence.may_spawn());
-        } else if backlog > 0 {
+        } else if backlog > 0 && !can_wait {
             self.staff_releaser(lock(&self.state), &|| fence.may_spawn());
         }
     }
