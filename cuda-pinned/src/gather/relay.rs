@@ -10,6 +10,14 @@ use crate::transfer::Submission;
 /// Longer pieces are cut, so that one table's worth is under 64 MiB.
 const LONGEST: usize = 48 << 10;
 
+fn cut(piece: Located) -> impl Iterator<Item = Located> {
+    (0..piece.bytes).step_by(LONGEST).map(move |done| Located {
+        host: piece.host + done,
+        device: piece.device + done,
+        bytes: LONGEST.min(piece.bytes - done),
+    })
+}
+
 /// The pieces in the order of the host, if they are all of one range there, each byte once.
 fn as_one_run(pieces: impl Iterator<Item = Located> + Clone, total: usize) -> Option<Vec<Located>> {
     let (start, end) = (pieces.clone()).fold((usize::MAX, 0), |(start, end), piece| {
@@ -18,7 +26,7 @@ fn as_one_run(pieces: impl Iterator<Item = Located> + Clone, total: usize) -> Op
     if end - start != total {
         return None;
     }
-    let mut run = Vec::from_iter(pieces.flat_map(|piece| piece.cut(LONGEST)));
+    let mut run = Vec::from_iter(pieces.flat_map(cut));
     run.sort_unstable_by_key(|piece| piece.host);
     let has_no_gap = run.is_sorted_by(|one, next| one.host + one.bytes == next.host);
     has_no_gap.then_some(run)

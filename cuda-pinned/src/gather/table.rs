@@ -25,17 +25,6 @@ pub(crate) struct Located {
     pub bytes: usize,
 }
 
-impl Located {
-    /// In parts of no more than `longest` bytes.
-    pub(super) fn cut(self, longest: usize) -> impl Iterator<Item = Self> {
-        (0..self.bytes).step_by(longest).map(move |done| Self {
-            host: self.host + done,
-            device: self.device + done,
-            bytes: longest.min(self.bytes - done),
-        })
-    }
-}
-
 /// The most blocks for a table that moves `bytes`. Each one slows the user's kernels, and most of
 /// all by its writes to the host.
 ///
@@ -90,9 +79,9 @@ pub(super) fn for_each_launch(
         room = room.min(SMALL_TABLE);
     }
     let (mut tiles_end, mut total) = (0, 0usize);
-    for piece in pieces {
-        for rest in piece.cut(MAX_ENTRY) {
-            let bytes = rest.bytes;
+    for mut rest in pieces {
+        while rest.bytes > 0 {
+            let bytes = rest.bytes.min(MAX_ENTRY);
             tiles_end += (rest.host % LINE + bytes).div_ceil(TILE) as u32;
             total = total.saturating_add(bytes);
             entries.push(Entry {
@@ -101,6 +90,11 @@ pub(super) fn for_each_launch(
                 bytes: bytes as u32,
                 tiles_end,
             });
+            rest = Located {
+                host: rest.host + bytes,
+                device: rest.device + bytes,
+                bytes: rest.bytes - bytes,
+            };
             if entries.len() == room {
                 flush(&entries, total)?;
                 entries.clear();

@@ -15,8 +15,9 @@ use crate::memory::{Backing, DeviceBuf};
 use crate::os::{background, process::unless_exiting};
 use crate::sync::unpoisoned;
 
-/// A lane is freed between one and two of these after its last work has ended.
-const LINGER: Duration = Duration::from_millis(50);
+/// A lane is freed between one and two of these after its last work has ended. Getting
+/// 128 MiB anew takes about 0.8 ms on an H200, which is a third of the job that needs it.
+const LINGER: Duration = Duration::from_millis(250);
 
 /// How transfers use scratch. `bench beside` compares other values.
 #[derive(Clone, Copy, Debug)]
@@ -214,7 +215,7 @@ impl Device {
     /// old cap. That is 256 MiB at first.
     ///
     /// Large packed transfers, and scattered pieces that are one run on the host, pass through
-    /// this scratch so that the copy engines carry them. It is freed about 0.1 s after its last
+    /// this scratch so that the copy engines carry them. It is freed within 0.5 s of its last
     /// use, or by [`reclaim`](Self::reclaim). A transfer that finds none has its kernel reach host
     /// memory directly, which slows other kernels.
     ///
