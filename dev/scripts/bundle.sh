@@ -35,6 +35,8 @@ done < <(sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' <<<"$artifacts")
 cp -r python/cuda_pinned python/tests bundle/python
 module=$(grep -o '[^"]*/libcuda_pinned_native\.so' <<<"$artifacts")
 strip -o bundle/python/cuda_pinned/_native.abi3.so "$module"
+preload=$(grep -o '[^"]*/libcuda_pinned_preload\.so' <<<"$artifacts")
+strip -o bundle/python/cuda_pinned/libcuda_pinned_preload.so "$preload"
 
 cp dev/peers/{peers,package}{,_worker}.py bundle
 

@@ -28,6 +28,7 @@ from cuda_pinned._memory import (
     set_quarantine_limit,
     trim,
 )
+from cuda_pinned._preload import preload
 
 atexit.register(_native.at_exit)
 
@@ -48,6 +49,7 @@ __all__ = [
     "is_available",
     "memory_stats",
     "pinned",
+    "preload",
     "set_cupy_allocator",
     "set_quarantine_limit",
     "trim",

@@ -1,0 +1,43 @@
+"""maturin's build, with the preloaded library added to the package on Linux."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import maturin  # type: ignore[import-not-found]
+
+_HERE = Path(__file__).parent
+
+
+def __getattr__(hook: str) -> Any:
+    return getattr(maturin, hook)
+
+
+def _add_preload(settings: dict[str, Any] | None) -> None:
+    if sys.platform != "linux":
+        return
+    ours = maturin.get_maturin_pep517_args(settings)
+    profile = ours[ours.index("--profile") + 1] if "--profile" in ours else "release"
+    command = ["cargo", "build", "--package", "cuda-pinned-preload", "--profile", profile]
+    command += ["--message-format=json-render-diagnostics"]
+    built = subprocess.run(command, cwd=_HERE, check=True, stdout=subprocess.PIPE)
+    for message in map(json.loads, built.stdout.splitlines()):
+        if message.get("target", {}).get("name") == "cuda_pinned_preload":
+            shutil.copy(message["filenames"][0], _HERE / "cuda_pinned")
+
+
+def build_wheel(
+    folder: str, settings: dict[str, Any] | None = None, metadata: str | None = None
+) -> Any:
+    _add_preload(settings)
+    return maturin.build_wheel(folder, settings, metadata)
+
+
+def build_editable(
+    folder: str, settings: dict[str, Any] | None = None, metadata: str | None = None
+) -> Any:
+    _add_preload(settings)
+    return maturin.build_editable(folder, settings, metadata)
