@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import maturin  # type: ignore[import-not-found]
+import maturin  # type: ignore[import-not-found, import-untyped, unused-ignore]
 
 _HERE = Path(__file__).parent
 

@@ -17,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +29,16 @@ Results = dict[str, dict[str, Any]]
 class Worker:
     """A process that answers twice, in JSON: when it is ready, and when it has measured."""
 
-    def __init__(self, part: str, folder: str) -> None:
-        script = Path(__file__).with_name("package_worker.py")
+    def __init__(
+        self,
+        part: str,
+        folder: str,
+        script: str = "package_worker.py",
+        launcher: Sequence[str] = (),
+    ) -> None:
+        path = Path(__file__).with_name(script)
         self.process = subprocess.Popen(
-            [sys.executable, "-B", str(script), folder, *part.split("/")],
+            [*launcher, sys.executable, "-B", str(path), folder, *part.split("/")],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
@@ -44,9 +50,12 @@ class Worker:
             return {"error": "out of time"}
         return dict(json.loads(self.process.stdout.readline() or '{"error": "it crashed"}'))
 
-    def measure(self, deadline: float) -> dict[str, Any]:
+    def begin(self) -> None:
         assert self.process.stdin
         self.process.stdin.close()
+
+    def measure(self, deadline: float) -> dict[str, Any]:
+        self.begin()
         return self.answer(deadline)
 
     def stop(self) -> None:
