@@ -1,0 +1,37 @@
+#!/usr/bin/env bash
+# Builds the test programs into FOLDER, and the stand-in and what only runs on it into
+# FOLDER/stand-in. The programs name no folder, so they use whichever libcudart.so.13 the loader finds.
+#
+#   preload/tests/build.sh FOLDER
+#
+# It needs a C compiler, and Go or else micromamba, with which it installs Go in target/go.
+set -euo pipefail
+mkdir -p "${1:?usage: $0 FOLDER}/stand-in"
+folder=$(cd "$1" && pwd)
+lib=$folder/stand-in
+cd "$(dirname "$0")"
+
+compile() { "${CC:-cc}" -std=gnu11 -O2 -Wall -Wextra -Werror -pthread "$@" -L"$lib" -Wl,-rpath-link,"$lib" -ldl; }
+shared() { compile -shared -fPIC -o "$lib/$1" -Wl,-soname,"$1" "${@:2}"; }
+
+shared libcuda.so.1 stand_in.c
+for version in 12 13; do
+    # As in NVIDIA's, each symbol has the library's name as its version.
+    shared "libcudart.so.$version" -DVERSION="$version" stand_in.c -Wl,--default-symver -l:libcuda.so.1
+    shared "caller-$version.so" -DCALLER neighbours.c "-l:libcudart.so.$version"
+done
+shared tap.so -DTAP neighbours.c
+compile -o "$lib/host" neighbours.c
+compile -c -o "$lib/answers.o" answers.c
+compile -o "$folder/answers" "$lib/answers.o" -l:libcudart.so.13
+
+tools=$PWD/../../target/go
+PATH=$PATH:$tools/bin
+if ! command -v go >/dev/null; then
+    # This build brings no C compiler of its own, and cgo works with the system's.
+    micromamba create --yes --quiet --prefix "$tools" --override-channels --channel conda-forge go-nocgo
+fi
+cd go
+gofmt -d . | diff /dev/null -
+CC=${CC:-cc} CGO_ENABLED=1 CGO_LDFLAGS="-L$lib -Wl,-rpath-link,$lib" GOTOOLCHAIN=local \
+    go build -buildvcs=false -o "$folder/answers-go" .
