@@ -38,6 +38,11 @@ strip -o bundle/python/cuda_pinned/_native.abi3.so "$module"
 preload=$(grep -o '[^"]*/libcuda_pinned_preload\.so' <<<"$artifacts")
 strip -o bundle/python/cuda_pinned/libcuda_pinned_preload.so "$preload"
 
+# Without the stand-in that they were linked to, they find the other machine's libcudart.
+preload/tests/build.sh bundle/preload
+rm -r bundle/preload/stand-in
+cp preload/tests/run.sh bundle/preload
+
 cp dev/peers/{peers,package}{,_worker}.py bundle
 
 dev/scripts/build-candle.sh build --release --example compare

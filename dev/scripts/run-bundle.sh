@@ -4,10 +4,10 @@
 #   run.sh [STEP[@SECONDS][:ARGUMENTS]]...
 #   run.sh suite 'bench@120:alloc --json'
 #
-# Steps: info, roundtrip, suite, examples, python, python-jax, bench, peers, python-peers, stress,
-# sanitizer; by default all. Each has a time limit, and a failed step does not stop the rest. If OUT
-# names a folder, logs and JSON files go there. The Python steps and peers run in $PYTHON, or else
-# in python3, and need pytest, NumPy, PyTorch, safetensors and CuPy; python-jax needs JAX.
+# Steps: info, roundtrip, suite, examples, python, python-jax, preload, bench, peers, python-peers,
+# stress, sanitizer; by default all. Each has a time limit, and a failed step does not stop the rest.
+# If OUT names a folder, logs and JSON files go there. The Python steps and peers run in $PYTHON, or
+# else in python3, and need pytest, NumPy, PyTorch, safetensors and CuPy; python-jax needs JAX.
 # One more step, packaged, runs only when named, and needs `dev/scripts/bundle.sh --packaged`.
 set -uo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
@@ -40,7 +40,7 @@ attempt() {
     summary+=("$(printf '%-28s %4d s  %s' "$name" $((SECONDS - start)) "$result")")
 }
 
-(($#)) || set -- info roundtrip suite examples python python-jax bench peers python-peers stress sanitizer
+(($#)) || set -- info roundtrip suite examples python python-jax preload bench peers python-peers stress sanitizer
 for request; do
     head=${request%%:*}
     step=${head%%@*}
@@ -78,6 +78,13 @@ for request; do
         ;;
     python-jax)
         attempt python-jax "${limit:-120}" "${pytest[@]}" "$here/python/tests/test_dlpack_jax.py" "${arguments[@]}"
+        ;;
+    preload)
+        # Its programs are linked to libcudart.so.13, which may be in a toolkit or in a wheel.
+        wheel=$("${python[@]}" -c 'import nvidia.cu13 as it; print(it.__path__[0])' 2>/dev/null)
+        folders=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}${CUDA_PATH:-/usr/local/cuda}/lib64${wheel:+:$wheel/lib}
+        attempt preload "${limit:-60}" env "LD_LIBRARY_PATH=$folders" \
+            "$here/preload/run.sh" "$here/python/cuda_pinned/libcuda_pinned_preload.so" "$here/preload"
         ;;
     python-peers)
         attempt python-peers "${limit:-300}" "${python[@]}" "$here/package.py" \
