@@ -522,6 +522,9 @@ static void resets(void) {
         for (int form = 0; form < FORMS; form++) round_trip(rig, form, COPY, 0, NULL);
         use_and_misuse(pinned, LARGE);
         ask("reset", cudaDeviceReset());
+        /* A real driver may keep the addresses. */
+        if (getenv("ON_STAND_IN"))
+            tell("an allocation that was left", 0, ", gone %s", promised(msync(left, LARGE, MS_ASYNC) != 0));
     }
 }
 

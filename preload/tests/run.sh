@@ -17,7 +17,7 @@ else
     trap 'rm -rf "$scratch"' EXIT
 fi
 unset LD_PRELOAD "${!CUDA_PINNED_PRELOAD@}"
-[[ ! -d $lib ]] || export LD_LIBRARY_PATH=$lib
+[[ ! -d $lib ]] || export LD_LIBRARY_PATH=$lib ON_STAND_IN=1
 failed=0
 
 # check WHAT COMMAND...
@@ -69,6 +69,11 @@ if [[ ! -d $lib ]]; then
     echo 'skipped the checks that need the stand-in'
     exit "$failed"
 fi
+
+# The stand-in would give the right answers even if these were taken over.
+check 'it passed on calls in another context, and after a reset' test "$(calls preloaded 'not the primary')" = 23
+check 'it passed on calls behind an unread error' test "$(calls preloaded 'earlier error')" = 4
+check 'it passed on calls in late exit handlers' test "$(calls preloaded 'exit handler')" = 8
 
 gave_up() { calls "$1" 'could not do it'; }
 check 'it gave up on the null place and the two absurd sizes alone' test "$(gave_up preloaded)" = 3
