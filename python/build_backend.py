@@ -1,5 +1,6 @@
 """maturin's build, with the preloaded library added to the package on Linux."""
 
+import argparse
 import json
 import shutil
 import subprocess
@@ -19,10 +20,16 @@ def __getattr__(hook: str) -> Any:
 def _add_preload(settings: dict[str, Any] | None) -> None:
     if sys.platform != "linux":
         return
-    ours = maturin.get_maturin_pep517_args(settings)
-    profile = ours[ours.index("--profile") + 1] if "--profile" in ours else "release"
-    command = ["cargo", "build", "--package", "cuda-pinned-preload", "--profile", profile]
+    # The options that must hold for both builds.
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--profile", default="release")
+    parser.add_argument("--target")
+    parser.add_argument("--locked", action="store_true")
+    options, _ = parser.parse_known_args(maturin.get_maturin_pep517_args(settings))
+    command = ["cargo", "build", "--package", "cuda-pinned-preload", "--profile", options.profile]
     command += ["--message-format=json-render-diagnostics"]
+    command += ["--target", options.target] if options.target else []
+    command += ["--locked"] if options.locked else []
     built = subprocess.run(command, cwd=_HERE, check=True, stdout=subprocess.PIPE)
     for message in map(json.loads, built.stdout.splitlines()):
         if message.get("target", {}).get("name") == "cuda_pinned_preload":

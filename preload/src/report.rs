@@ -70,7 +70,8 @@ pub fn count(fate: Fate, bytes: usize) {
                 .for_each(|one| one.store(0, Relaxed));
         }
         COUNTS[fate as usize][0].fetch_add(1, Relaxed);
-        COUNTS[fate as usize][1].fetch_add(bytes as u64, Relaxed);
+        let add = |sum: u64| Some(sum.saturating_add(bytes as u64));
+        _ = COUNTS[fate as usize][1].fetch_update(Relaxed, Relaxed, add);
     }
 }
 
