@@ -100,6 +100,8 @@ def saver(_: Path) -> None:
 
 
 def passed_on(_: Path) -> None:
+    # A small copy's time differs by a fifth from one CPU to another.
+    os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[-2]})
     sizes = {"small": 1 << 10, "pinned, 1 MiB": 1 << 20, "pinned": 1 << 30}
     for name, size in sizes.items():
         host = torch.ones(size, dtype=torch.uint8, pin_memory=name != "small")
