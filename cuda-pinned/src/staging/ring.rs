@@ -115,7 +115,13 @@ impl<T: Pod> Ring<T> {
                 .align(self.slot.align())
                 .now()
             {
-                Ok(room) => return Ok(Slot(room.dirty(), self.last.clone(), PhantomData)),
+                Ok(room) => {
+                    return Ok(Slot {
+                        bytes: room.dirty(),
+                        last: self.last.clone(),
+                        element: PhantomData,
+                    });
+                }
                 Err(error) if error.kind() != ErrorKind::PoolFull => return Err(error),
                 Err(_) if self.pool.lost_blocks() == count => {
                     let last = unpoisoned(self.last.lock()).clone();
@@ -147,7 +153,11 @@ impl<T> Clone for Ring<T> {
 impl_debug!([T] Ring<T>, |this| "Ring({} slots of {} elements)", this.slots, this.slot.size() / size_of::<T>());
 
 /// One slot of a [`Ring`]. It derefs to a slice, and goes back to the ring if it is dropped.
-pub struct Slot<T>(PinnedBuf<u8>, Last, PhantomData<T>);
+pub struct Slot<T> {
+    bytes: PinnedBuf<u8>,
+    last: Last,
+    element: PhantomData<T>,
+}
 
 /// A ring's latest upload that kept its slot. It has the cause if every slot is lost.
 type Last = Arc<Mutex<Option<Result<Event>>>>;
@@ -165,7 +175,7 @@ impl<T: Pod> Slot<T> {
         destination: impl DeviceDestination<T>,
     ) -> Result<Event, Failed<Self>> {
         let (wanted, len) = (destination.elements(Token(())), self.len());
-        let started = Transfer::start(stream, self.0, |submission, bytes| {
+        let started = Transfer::start(stream, self.bytes, |submission, bytes| {
             let Some(filled) = bytemuck::cast_slice::<u8, T>(bytes).get(..wanted) else {
                 let message = format!(
                     "the device side has {wanted} elements and the slot {len}; slice the device side"
@@ -178,11 +188,11 @@ impl<T: Pod> Slot<T> {
         let sent = match started.map_err(Failed::into_parts) {
             Ok(upload) => Ok(Upload::as_ref(&upload).clone()),
             Err((error, Some(bytes))) => {
-                return Err(Failed::returning(error, Self(bytes, self.1, PhantomData)));
+                return Err(Failed::returning(error, Self { bytes, ..self }));
             }
             Err((error, None)) => Err(error),
         };
-        let _earlier = unpoisoned(self.1.lock()).replace(sent.clone());
+        let _earlier = unpoisoned(self.last.lock()).replace(sent.clone());
         sent.map_err(Failed::leaked)
     }
 }
@@ -191,13 +201,13 @@ impl<T: Pod> Deref for Slot<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        bytemuck::cast_slice(&self.0)
+        bytemuck::cast_slice(&self.bytes)
     }
 }
 
 impl<T: Pod> DerefMut for Slot<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        bytemuck::cast_slice_mut(&mut self.0)
+        bytemuck::cast_slice_mut(&mut self.bytes)
     }
 }
 
@@ -213,4 +223,4 @@ impl<T: Pod> AsMut<[T]> for Slot<T> {
     }
 }
 
-impl_debug!([T] Slot<T>, |this| "Slot({} elements)", this.0.len() / size_of::<T>());
+impl_debug!([T] Slot<T>, |this| "Slot({} elements)", this.bytes.len() / size_of::<T>());
