@@ -105,3 +105,24 @@ pub(crate) fn abort(what: &str, error: &crate::Error) -> ! {
     );
     std::process::abort()
 }
+
+/// A thread that `spawn` starts takes none of the signals that are meant for the program's own.
+pub(crate) fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
+    #[cfg(unix)]
+    // SAFETY: each call gets sets of its own, and the mask is put back.
+    unsafe {
+        use libc::{SIGBUS, SIGFPE, SIGILL, SIGPROF, SIGSEGV, SIGSYS};
+        let (mut all, mut old) = std::mem::zeroed();
+        libc::sigfillset(&raw mut all);
+        // These concern the thread itself: its faults, and a profiler's ticks.
+        for own in [SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGSYS, SIGPROF] {
+            libc::sigdelset(&raw mut all, own);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const all, &raw mut old);
+        let result = spawn();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const old, std::ptr::null_mut());
+        result
+    }
+    #[cfg(not(unix))]
+    spawn()
+}

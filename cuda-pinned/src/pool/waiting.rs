@@ -106,11 +106,10 @@ impl PoolCore {
     pub fn grow_elsewhere(&self, ticket: Ticket, need: Need) -> bool {
         let pool = self.this.upgrade().expect("the caller has the pool");
         let runtime = self.device.runtime();
+        let builder = thread::Builder::new().name("cuda-pinned-grow".into());
+        let grow = move || unless_exiting(move || pool.grow_for(ticket, need));
         runtime.before_os_call("pthread_create").is_ok()
-            && thread::Builder::new()
-                .name("cuda-pinned-grow".into())
-                .spawn(move || unless_exiting(move || pool.grow_for(ticket, need)))
-                .is_ok()
+            && crate::os::process::without_signals(|| builder.spawn(grow)).is_ok()
     }
 
     /// Pins a slab for the head of the queue, which has set `resizing` and may since have left.

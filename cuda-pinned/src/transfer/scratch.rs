@@ -12,7 +12,7 @@ use super::{Event, Outcome, Stream};
 use crate::device::Device;
 use crate::error::{Result, with_retries};
 use crate::memory::{Backing, DeviceBuf};
-use crate::os::{background, process::unless_exiting};
+use crate::os::{background, process::unless_exiting, process::without_signals};
 use crate::sync::unpoisoned;
 
 /// A lane is freed between one and two of these after its last work has ended. Getting
@@ -176,7 +176,8 @@ impl Scratch {
         if !state.has_thread && may_spawn(device) {
             let (device, name) = (device.clone(), "cuda-pinned-idle".into());
             let run = move || background::run(|| free_when_idle(&device));
-            state.has_thread = thread::Builder::new().name(name).spawn(run).is_ok();
+            let builder = thread::Builder::new().name(name);
+            state.has_thread = without_signals(|| builder.spawn(run)).is_ok();
         }
         // The limit may have been lowered while it was out.
         if state.has_thread && self.bytes.load(Relaxed) <= state.settings.limit {

@@ -131,7 +131,8 @@ impl Crew {
             let crew = Arc::clone(self);
             let builder = thread::Builder::new().name("cuda-pinned-work".into());
             let allowed = runtime.before_os_call("pthread_create");
-            match allowed.and_then(|()| builder.spawn(move || crew.serve(index))) {
+            let spawn = || builder.spawn(move || crew.serve(index));
+            match allowed.and_then(|()| crate::os::process::without_signals(spawn)) {
                 Ok(thread) => cpus.bind(&thread),
                 Err(_) => worker.state.store(ABSENT, Ordering::SeqCst),
             }

@@ -24,7 +24,7 @@ use release::{Finished, Releasing};
 use watch::Timeline;
 pub(super) use watch::Waiter;
 
-use crate::os::background;
+use crate::os::{background, process::without_signals};
 use crate::sync::{Condvar, Mutex, thread};
 
 /// How long an idle thread waits for more before it ends.
@@ -118,9 +118,7 @@ impl<F: Fence> Default for Completion<F> {
 impl<F: Fence> Completion<F> {
     fn spawn(self: &Arc<Self>, name: &str, run: fn(&Arc<Self>)) -> bool {
         let this = Arc::clone(self);
-        thread::Builder::new()
-            .name(name.into())
-            .spawn(move || background::run(|| run(&this)))
-            .is_ok()
+        let builder = thread::Builder::new().name(name.into());
+        without_signals(|| builder.spawn(move || background::run(|| run(&this)))).is_ok()
     }
 }
