@@ -43,7 +43,17 @@ pub fn is_owner() -> bool {
 
 /// Runs `work`, whose panic is a failure like any other.
 pub fn contain<T>(work: impl FnOnce() -> Result<T, Fate>) -> Result<T, Fate> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Fate::Failed))
+    unsafe extern "C" {
+        fn pthread_setcancelstate(state: i32, old: *mut i32) -> i32;
+    }
+    const DISABLE: i32 = 1;
+    let mut state = 0;
+    // SAFETY: it takes a place for the old state. A cancellation must not unwind through Rust.
+    unsafe { pthread_setcancelstate(DISABLE, &raw mut state) };
+    let result = catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Fate::Failed));
+    // SAFETY: as above.
+    unsafe { pthread_setcancelstate(state, &raw mut state) };
+    result
 }
 
 /// What the library's own calls do not tell, from libraries that the program has loaded.
@@ -139,6 +149,13 @@ impl Gpu {
         if IS_EXITING.load(Relaxed) || !(is_owner() || OWNER.load(Relaxed) == 0) {
             return Err(Fate::Ending);
         }
+        // An ending thread has lost its Rust handle. The first thread keeps its own in `exit`.
+        thread_local!(static ALIVE: Vec<u8> = const { Vec::new() });
+        // SAFETY: it takes no arguments.
+        let is_first = || unsafe { libc::syscall(libc::SYS_gettid) } == process::id().into();
+        if ALIVE.try_with(|_| ()).is_err() && !is_first() {
+            return Err(Fate::Ending);
+        }
         let (driver, mut context_id) = (Driver::get()?, 0);
         // SAFETY: each gets its own arguments.
         let (context, ordinal) = unsafe {
@@ -153,20 +170,20 @@ impl Gpu {
             }
             (context, ordinal)
         };
-        let mut gpus = lock(&GPUS);
-        if !gpus.contains_key(&ordinal) && driver.is_primary(context, ordinal) {
+        // Opening takes the loader's lock, which a constructor that calls us holds.
+        let is_known = lock(&GPUS).contains_key(&ordinal);
+        if !is_known && driver.is_primary(context, ordinal) {
+            static OPENING: Mutex<()> = Mutex::new(());
+            let _alone = OPENING.try_lock().map_err(|_| Fate::Starting)?;
             let (device, stager) = (Device::open(ordinal)?, Mutex::default());
-            gpus.insert(
-                ordinal,
-                Some(Arc::new(Self {
-                    device,
-                    driver,
-                    context_id,
-                    stager,
-                })),
-            );
+            lock(&GPUS).entry(ordinal).or_insert(Some(Arc::new(Self {
+                device,
+                driver,
+                context_id,
+                stager,
+            })));
         }
-        let gpu = gpus.get(&ordinal).cloned().flatten();
+        let gpu = lock(&GPUS).get(&ordinal).cloned().flatten();
         gpu.filter(|gpu| gpu.context_id == context_id)
             .ok_or(Fate::OtherContext)
     }

@@ -13,6 +13,9 @@ use crate::{NAMES, Name};
 /// `cudaErrorSharedObjectSymbolNotFound`, for a program that has no libcudart.
 pub const NOT_FOUND: i32 = 302;
 
+/// A function that only a whole libcudart is likely to define.
+const MARK: &CStr = c"cudaHostGetDevicePointer";
+
 pub type Function = unsafe extern "C" fn(usize, usize, usize, usize, usize) -> i32;
 
 /// One call of the program's.
@@ -59,9 +62,15 @@ impl Runtime {
         let (file, callers) = object.unwrap_or((ptr::null(), caller..caller + 1));
         // SAFETY: the names are the loader's own, of objects that stay while their code is called.
         let cudart = unsafe {
-            let linked = symbol(opened(file), c"cudaRuntimeGetVersion");
-            let any = || find_object(|file, _| is_cudart(file));
-            let cudart = find_object(|_, code| code.contains(&linked)).or_else(any)?;
+            let handle = opened(file);
+            let linked = symbol(handle, MARK);
+            if !handle.is_null() {
+                libc::dlclose(handle);
+            }
+            let holder = |address: usize| find_object(|_, code| code.contains(&address));
+            let cudart = holder(linked)
+                .or_else(|| holder(symbol(libc::RTLD_NEXT, MARK)))
+                .or_else(|| find_object(|file, _| is_cudart(file)))?;
             opened(cudart.0)
         };
         let function = |index: usize| {
@@ -69,6 +78,10 @@ impl Runtime {
             // Another preloaded library stands between this one and every libcudart.
             let next = symbol(libc::RTLD_NEXT, name);
             let is_between = find_object(|file, code| code.contains(&next) && !is_cudart(file));
+            if let Some((file, _)) = is_between {
+                // SAFETY: the name is the loader's own. The function must outlast a `dlclose`.
+                unsafe { opened(file) };
+            }
             let address = is_between.map_or_else(|| symbol(cudart, name), |_| next);
             // SAFETY: it is null, or the function of that name.
             unsafe { mem::transmute::<usize, Option<Function>>(address) }
@@ -99,7 +112,7 @@ impl Runtime {
 /// A wheel may have given its copy a longer name.
 fn is_cudart(file: &CStr) -> bool {
     let name = file.to_bytes().rsplit(|&byte| byte == b'/').next();
-    name.is_some_and(|name| name.starts_with(b"libcudart"))
+    name.is_some_and(|name| name.starts_with(b"libcudart.so") || name.starts_with(b"libcudart-"))
 }
 
 /// A handle that keeps a library loaded for good, or null. It loads nothing.

@@ -28,6 +28,7 @@ fates! {
     Flags = "passed on: write-combined, or unknown flags",
     Capturing = "passed on: in a capture",
     NoContext = "passed on: the thread had no context yet",
+    Starting = "passed on: another thread was setting up",
     OtherContext = "passed on: not the primary context, or after a reset",
     PendingError = "passed on: an earlier error had not been read",
     Ending = "passed on: in a forked child or an exit handler",

@@ -20,6 +20,8 @@ for version in 12 13; do
     shared "libcudart.so.$version" -DVERSION="$version" stand_in.c -Wl,--default-symver -l:libcuda.so.1
     shared "caller-$version.so" -DCALLER neighbours.c "-l:libcudart.so.$version"
 done
+shared counter.so -DCOUNTER habits.c -l:libcudart.so.13
+compile -o "$lib/habits" habits.c -l:libcudart.so.13
 shared tap.so -DTAP neighbours.c
 compile -o "$lib/host" neighbours.c
 compile -c -o "$lib/answers.o" answers.c

@@ -55,12 +55,14 @@ took() {
     (($(calls "$1" uploads) >= $2 && $(calls "$1" downloads) >= $3 && $(calls "$1" 'pinned allocations') >= $4))
 }
 
+is_quiet() { ! grep -Ev '^cuda-pinned|^ +[0-9]+ calls ' "$1.err"; }
+
 ours=LD_PRELOAD=$library
 check 'C: without the library' run plain "$folder/answers"
 check "C: the same $(wc -l <plain.out) lines with it" same plain preloaded "$ours" "$folder/answers"
 cat preloaded.err
 check 'C: calls were taken over' took preloaded 75 75 20
-check 'C: it printed nothing but its report' test -z "$(grep -Ev '^cuda-pinned|^ +[0-9]+ calls ' preloaded.err)"
+check 'C: it printed nothing but its report' is_quiet preloaded
 check 'Go: without the library' run go-plain "$folder/answers-go"
 check 'Go: the same with it' same go-plain go-preloaded "$ours" "$folder/answers-go"
 check 'Go: calls were taken over' took go-preloaded 2 2 2
@@ -114,6 +116,13 @@ for versions in '12 13' '13 12' 12; do
     check "libcudart $versions: each caller got its own errors" \
         test "$(grep -c 'refused 21, last error 21; refused 1, last error 1' "$name.out")" = "$calls"
     check "libcudart $versions: calls were taken over" took "$name" "$calls" "$calls" "$calls"
+done
+
+for habit in signal cancel key reload; do
+    check "$habit: without the library" run "$habit-plain" "$lib/habits" "$habit"
+    check "$habit: the same with it" same "$habit-plain" "$habit" "$ours" "$lib/habits" "$habit"
+    check "$habit: a call was taken over" took "$habit" 1 0 0
+    check "$habit: it printed nothing but its report" is_quiet "$habit"
 done
 
 check 'no CUDA: it runs' run idle "$ours" "$lib/host"

@@ -32,7 +32,7 @@ def preload() -> None:
     }
     if any(name.startswith(_NAME.encode()) for name in mapped):
         return
-    if any(name.startswith(b"libcudart") for name in mapped):
+    if any(name.startswith((b"libcudart.so", b"libcudart-")) for name in mapped):
         raise Error(
             "preload() comes too late: libcudart is loaded already. Call it before you import "
             "PyTorch or CuPy, which in a notebook means restarting the kernel"
