@@ -1,23 +1,6 @@
 //! The life of an operation, and who owns its memory in each state.
 //!
-//! ```text
-//!   SUBMITTED  `Submission`      the call that is enqueueing owns the memory
-//!       |    '-- a call fails: wait for the stream, `SubmitError` -----.
-//!       v                                                              |
-//!   IN FLIGHT  `InFlight`        a `Transfer` owns it, or a `Scope`    |
-//!       |    |                   borrows it                            |
-//!       |    '-- waited for or awaited: `Outcome` ---------------------|
-//!       v                                                              |
-//!   DROPPED    `release_after`   the background threads own it         |
-//!            '-- the watcher polls the event: `Outcome` ---------------|
-//!                                                                      |
-//!           .----------------- known to have ended? -------------------'
-//!           | yes                                     | no
-//!           v                                         v
-//!   FINISHED   the caller has it back; parked     LEAKED   nobody owns it, and
-//!              memory is freed or goes back                `Device::leaked_bytes`
-//!              to its pool                                 counts it
-//! ```
+//! `docs/architecture.md` draws the states, under "The life of an operation".
 //!
 //! Work on a lost context has ended too: it gives an error, and the memory comes back. A scope
 //! cannot be dropped early. Nor can it leak what it borrows, so it aborts the process instead.
