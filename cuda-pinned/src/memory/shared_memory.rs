@@ -1,6 +1,5 @@
 //! Memory that several processes map. Nothing here needs CUDA.
 
-use std::fmt;
 #[cfg(unix)]
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 #[cfg(unix)]
@@ -12,6 +11,7 @@ use super::{AllocOptions, layout_of};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::{self, Claim, MemoryFile, Pages, racy};
 use crate::runtime::NoRuntime;
+use crate::trace::impl_debug;
 
 /// Memory that one process fills and another copies to the GPU.
 ///
@@ -177,10 +177,4 @@ impl AsFd for SharedMemory {
     }
 }
 
-impl fmt::Debug for SharedMemory {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SharedMemory")
-            .field("len", &self.len())
-            .finish()
-    }
-}
+impl_debug!([] SharedMemory, |this| SharedMemory { len: this.len() });

@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 use std::time::Instant;
-use std::{fmt, mem, thread};
+use std::{mem, thread};
 
 use super::pin::Pin;
 use super::{HostView, Owner, SharedMemory, Token};
@@ -10,6 +10,7 @@ use crate::device::{Device, Parts};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::{self, Claim, Pages};
 use crate::progress::Progress;
+use crate::trace::impl_debug;
 
 /// Registering took 22 to 60 ms a GiB (H200, driver 580), and other threads' CUDA calls wait for it.
 const DEFAULT_PART: usize = 256 << 20;
@@ -146,14 +147,7 @@ impl<'a> PinJob<'a> {
     }
 }
 
-impl fmt::Debug for PinJob<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("PinJob")
-            .field("memory", self.memory)
-            .field("part_size", &self.part)
-            .finish_non_exhaustive()
-    }
-}
+impl_debug!([] PinJob<'_>, |this| PinJob { memory: this.memory, part_size: this.part, .. });
 
 /// Makes a call that stalls other threads, and lets them in before the next if `more` follow.
 fn giving_way<R>(more: bool, call: impl FnOnce() -> Result<R>) -> Result<R> {

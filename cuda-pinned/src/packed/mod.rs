@@ -21,7 +21,6 @@ mod kernels;
 mod launch;
 mod part;
 
-use std::fmt;
 use std::sync::Arc;
 
 use kernels::Cursor;
@@ -32,6 +31,7 @@ pub use kernels::{load_kernels, set_max_blocks};
 use part::{Cut, PART_BYTES, Part};
 
 use crate::memory::{Owner, PinnedBuf, PoolId, Token};
+use crate::trace::impl_debug;
 
 /// What the bytes probably hold. It affects size and speed alone: any bytes come back as they were.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -106,15 +106,11 @@ impl Default for Packed {
     }
 }
 
-impl fmt::Debug for Packed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Packed")
-            .field("format", &self.format)
-            .field("unpacked_bytes", &self.cut.bytes)
-            .field("pinned_bytes", &self.pinned_bytes())
-            .finish()
-    }
-}
+impl_debug!([] Packed, |this| Packed {
+    format: this.format,
+    unpacked_bytes: this.cut.bytes,
+    pinned_bytes: this.pinned_bytes(),
+});
 
 impl Owner for Packed {
     fn leak(&self, token: Token) -> usize {

@@ -3,7 +3,6 @@
 //! Its books are kept in this process, and it never reads or writes the bytes that it divides.
 #![forbid(unsafe_code)]
 
-use std::fmt;
 use std::time::Duration;
 
 use super::sizing::PAGE;
@@ -11,6 +10,7 @@ use super::{Pool, PoolStats, Unfilled};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::memory::{Allocation, HostView};
+use crate::trace::impl_debug;
 
 /// Divides pinned [`SharedMemory`](crate::SharedMemory) into blocks, for other processes to fill
 /// or read.
@@ -124,11 +124,4 @@ fn over(device: &Device, memory: &HostView<u8>) -> Result<Pool> {
     Ok(Pool::over(device, slab))
 }
 
-impl fmt::Debug for SharedPool {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SharedPool")
-            .field("memory", &self.memory)
-            .field("stats", &self.stats())
-            .finish()
-    }
-}
+impl_debug!([] SharedPool, |this| SharedPool { memory: this.memory, stats: this.stats() });

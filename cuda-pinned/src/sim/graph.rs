@@ -1,9 +1,9 @@
 //! Recording graphs, replaying them, and the user objects that they keep.
 
 use std::collections::HashMap;
+use std::mem;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
-use std::{fmt, mem};
 
 use super::calls::Simulator;
 use super::context::{Capture, ThreadKey};
@@ -17,6 +17,7 @@ use crate::Stream;
 use crate::error::{CudaError, Error, ErrorKind, Result};
 use crate::runtime::graph::{Destructor, GraphCalls, RawGraph, RawUserObject};
 use crate::runtime::{RawContext, RawStream, Status};
+use crate::trace::impl_debug;
 
 /// Calls its destructor when it is dropped, which must not be under the machine's lock.
 struct UserObject(Mutex<Option<Destructor>>);
@@ -277,10 +278,4 @@ impl Graph {
     }
 }
 
-impl fmt::Debug for Graph {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Graph")
-            .field("nodes", &self.recording.nodes.len())
-            .finish_non_exhaustive()
-    }
-}
+impl_debug!([] Graph, |this| Graph { nodes: this.recording.nodes.len(), .. });
