@@ -123,13 +123,13 @@ impl Runtime for Simulator {
     }
 
     fn device_count(&self) -> Status<usize> {
-        self.0.free_call("cudaGetDeviceCount", |state| {
+        self.free_call("cudaGetDeviceCount", |state| {
             state.check_ordinal(0).map(|()| state.options.devices)
         })
     }
 
     fn properties(&self, ordinal: usize) -> Status<Properties> {
-        self.0.free_call("cudaDeviceGetAttribute", |state| {
+        self.free_call("cudaDeviceGetAttribute", |state| {
             state.check_ordinal(ordinal)?;
             let options = &state.options;
             Ok(Properties {
@@ -146,25 +146,23 @@ impl Runtime for Simulator {
     }
 
     fn retain_primary_context(&self, ordinal: usize) -> Status<RawContext> {
-        self.0.free_call("cuDevicePrimaryCtxRetain", |state| {
+        self.free_call("cuDevicePrimaryCtxRetain", |state| {
             state.primary_context(ordinal)
         })
     }
 
     fn current_context(&self) -> Status<RawContext> {
-        self.0.free_call("cuCtxGetCurrent", |state| {
+        self.free_call("cuCtxGetCurrent", |state| {
             Ok(state.current_context().unwrap_or(RawContext(0)))
         })
     }
 
     unsafe fn push_context(&self, context: RawContext) -> Status {
-        self.0
-            .free_call("cuCtxPushCurrent", |state| state.push_context(context))
+        self.free_call("cuCtxPushCurrent", |state| state.push_context(context))
     }
 
     fn pop_context(&self) -> Status {
-        self.0
-            .restoring_call("cuCtxPopCurrent", |state| state.pop_context())
+        self.restoring_call("cuCtxPopCurrent", |state| state.pop_context())
     }
 
     fn exchange_capture_mode(&self, mode: CaptureMode) -> Status<CaptureMode> {
@@ -176,54 +174,50 @@ impl Runtime for Simulator {
             && !self.0.is_forked()
             && self.0.lock().with_thread(|thread| thread.capture_mode) != mode;
         if relaxes {
-            self.0.free_call(NAME, exchange)
+            self.free_call(NAME, exchange)
         } else {
-            self.0.restoring_call(NAME, exchange)
+            self.restoring_call(NAME, exchange)
         }
     }
 
     fn clear_last_error(&self) {
-        let _ = self.0.restoring_call("cudaGetLastError", |state| {
+        let _ = self.restoring_call("cudaGetLastError", |state| {
             state.with_thread(|thread| thread.last_error = None);
             Ok(())
         });
     }
 
     fn host_alloc(&self, bytes: usize, flags: u32) -> Status<usize> {
-        self.0
-            .call("cudaHostAlloc", SpoilsCapture, |state, context| {
-                state.host_alloc(context, bytes, flags)
-            })
+        self.call("cudaHostAlloc", SpoilsCapture, |state, context| {
+            state.host_alloc(context, bytes, flags)
+        })
     }
 
     unsafe fn host_free(&self, address: usize) -> Status {
-        self.0
-            .call("cudaFreeHost", SpoilsCapture, |state, context| {
-                if address == 0 {
-                    return Ok(());
-                }
-                let claim = state.accept_free(address, false)?;
-                state.release_now(context, claim)
-            })
+        self.call("cudaFreeHost", SpoilsCapture, |state, context| {
+            if address == 0 {
+                return Ok(());
+            }
+            let claim = state.accept_free(address, false)?;
+            state.release_now(context, claim)
+        })
     }
 
     unsafe fn host_register(&self, address: usize, bytes: usize, flags: u32) -> Status {
-        self.0
-            .call("cudaHostRegister", SpoilsCapture, |state, context| {
-                state.host_register(context, address, bytes, flags)
-            })
+        self.call("cudaHostRegister", SpoilsCapture, |state, context| {
+            state.host_register(context, address, bytes, flags)
+        })
     }
 
     unsafe fn host_unregister(&self, address: usize) -> Status {
-        self.0
-            .call("cudaHostUnregister", SpoilsCapture, |state, context| {
-                let claim = state.accept_unregister(context, address)?;
-                state.release_now(context, claim)
-            })
+        self.call("cudaHostUnregister", SpoilsCapture, |state, context| {
+            let claim = state.accept_unregister(context, address)?;
+            state.release_now(context, claim)
+        })
     }
 
     fn host_flags(&self, address: usize) -> Status<u32> {
-        self.0.call("cudaHostGetFlags", Plain, |state, context| {
+        self.call("cudaHostGetFlags", Plain, |state, context| {
             let region = state
                 .memory
                 .find(context, address)
@@ -233,38 +227,36 @@ impl Runtime for Simulator {
     }
 
     fn locate(&self, address: usize) -> Status<Location> {
-        self.0
-            .call("cudaPointerGetAttributes", Plain, |state, context| {
-                let Some(region) = state.memory.find(context, address) else {
-                    return Ok(Location::Pageable);
-                };
-                Ok(match region.kind {
-                    Kind::Device { ordinal } => Location::Device { ordinal },
-                    _ => Location::Pinned {
-                        device_address: state.on_device(region, address),
-                    },
-                })
+        self.call("cudaPointerGetAttributes", Plain, |state, context| {
+            let Some(region) = state.memory.find(context, address) else {
+                return Ok(Location::Pageable);
+            };
+            Ok(match region.kind {
+                Kind::Device { ordinal } => Location::Device { ordinal },
+                _ => Location::Pinned {
+                    device_address: state.on_device(region, address),
+                },
             })
+        })
     }
 
     fn extent(&self, address: usize) -> Status<(usize, usize)> {
-        self.0
-            .call("cuPointerGetAttribute", Plain, |state, context| {
-                let region = state.memory.find(context, address);
-                region
-                    .map(|r| (state.on_device(r, r.start), r.bytes))
-                    .ok_or(CudaError::InvalidValue)
-            })
+        self.call("cuPointerGetAttribute", Plain, |state, context| {
+            let region = state.memory.find(context, address);
+            region
+                .map(|r| (state.on_device(r, r.start), r.bytes))
+                .ok_or(CudaError::InvalidValue)
+        })
     }
 
     fn device_alloc(&self, bytes: usize) -> Status<usize> {
-        self.0.call("cudaMalloc", SpoilsCapture, |state, context| {
+        self.call("cudaMalloc", SpoilsCapture, |state, context| {
             state.device_alloc(context, bytes, None)
         })
     }
 
     unsafe fn device_free(&self, address: usize) -> Status {
-        self.0.call("cudaFree", SpoilsCapture, |state, context| {
+        self.call("cudaFree", SpoilsCapture, |state, context| {
             if address == 0 {
                 return Ok(());
             }
@@ -274,18 +266,17 @@ impl Runtime for Simulator {
     }
 
     unsafe fn device_alloc_async(&self, bytes: usize, stream: RawStream) -> Status<usize> {
-        self.0
-            .call("cudaMallocAsync", SpoilsCapture, |state, context| {
-                let stream = state.resolve(context, stream)?;
-                let born = Arc::new(Marker::default());
-                state.enqueue(stream, Work::Mark(born.clone()))?;
-                let context = state.streams[&stream].context;
-                state.device_alloc(context, bytes, Some(born))
-            })
+        self.call("cudaMallocAsync", SpoilsCapture, |state, context| {
+            let stream = state.resolve(context, stream)?;
+            let born = Arc::new(Marker::default());
+            state.enqueue(stream, Work::Mark(born.clone()))?;
+            let context = state.streams[&stream].context;
+            state.device_alloc(context, bytes, Some(born))
+        })
     }
 
     unsafe fn device_free_async(&self, address: usize, stream: RawStream) -> Status {
-        self.0.call("cudaFreeAsync", Enqueues, |state, context| {
+        self.call("cudaFreeAsync", Enqueues, |state, context| {
             state.spoil_captures()?;
             let stream = state.resolve(context, stream)?;
             if crate::os::background::is_on() && !state.streams[&stream].private {
@@ -300,7 +291,7 @@ impl Runtime for Simulator {
     }
 
     unsafe fn zero_async(&self, address: usize, bytes: usize, stream: RawStream) -> Status {
-        self.0.call("cudaMemsetAsync", Enqueues, |state, context| {
+        self.call("cudaMemsetAsync", Enqueues, |state, context| {
             let stream = state.resolve(context, stream)?;
             if bytes == 0 {
                 return Ok(());
@@ -324,7 +315,7 @@ impl Runtime for Simulator {
         bytes: usize,
         stream: RawStream,
     ) -> Status {
-        self.0.call("cudaMemcpyAsync", Enqueues, |state, context| {
+        self.call("cudaMemcpyAsync", Enqueues, |state, context| {
             let stream = state.resolve(context, stream)?;
             if bytes == 0 {
                 return Ok(());
@@ -335,14 +326,13 @@ impl Runtime for Simulator {
     }
 
     fn stream_create(&self) -> Status<RawStream> {
-        self.0
-            .call("cudaStreamCreateWithFlags", Plain, |state, context| {
-                Ok(state.create_stream(context, true))
-            })
+        self.call("cudaStreamCreateWithFlags", Plain, |state, context| {
+            Ok(state.create_stream(context, true))
+        })
     }
 
     fn stream_create_urgent(&self) -> Status<RawStream> {
-        (self.0).call("cudaStreamCreateWithPriority", Plain, |state, context| {
+        self.call("cudaStreamCreateWithPriority", Plain, |state, context| {
             // Which marks it as private.
             Ok(crate::os::background::run(|| {
                 state.create_stream(context, true)
@@ -351,35 +341,33 @@ impl Runtime for Simulator {
     }
 
     unsafe fn stream_destroy(&self, stream: RawStream) -> Status {
-        self.0.call("cudaStreamDestroy", Plain, |state, _| {
+        self.call("cudaStreamDestroy", Plain, |state, _| {
             state.close_stream(stream)
         })
     }
 
     unsafe fn stream_synchronize(&self, stream: RawStream) -> Status {
-        self.0
-            .call("cudaStreamSynchronize", SpoilsCapture, |state, context| {
-                let stream = state.resolve(context, stream)?;
-                state.synchronize(stream)
-            })
+        self.call("cudaStreamSynchronize", SpoilsCapture, |state, context| {
+            let stream = state.resolve(context, stream)?;
+            state.synchronize(stream)
+        })
     }
 
     fn context_synchronize(&self) -> Status {
-        self.0.call("cuCtxSynchronize", Plain, |state, context| {
+        self.call("cuCtxSynchronize", Plain, |state, context| {
             state.synchronize_context(context)
         })
     }
 
     unsafe fn stream_is_capturing(&self, stream: RawStream) -> Status<bool> {
-        self.0
-            .call("cudaStreamIsCapturing", Plain, |state, context| {
-                let stream = state.resolve(context, stream)?;
-                Ok(state.capturing.contains(&stream))
-            })
+        self.call("cudaStreamIsCapturing", Plain, |state, context| {
+            let stream = state.resolve(context, stream)?;
+            Ok(state.capturing.contains(&stream))
+        })
     }
 
     unsafe fn stream_context(&self, stream: RawStream) -> Status<RawContext> {
-        self.0.free_call("cuStreamGetCtx", |state| {
+        self.free_call("cuStreamGetCtx", |state| {
             if stream.0 <= RawStream::PER_THREAD.0 {
                 return state
                     .current_context()
@@ -390,20 +378,19 @@ impl Runtime for Simulator {
     }
 
     unsafe fn stream_wait_event(&self, stream: RawStream, event: RawEvent) -> Status {
-        self.0
-            .call("cudaStreamWaitEvent", Enqueues, |state, context| {
-                let stream = state.resolve(context, stream)?;
-                if !state.join_capture(stream, event)?
-                    && let Some(marker) = state.marker(event)?
-                {
-                    state.enqueue(stream, Work::Wait(marker))?;
-                }
-                Ok(())
-            })
+        self.call("cudaStreamWaitEvent", Enqueues, |state, context| {
+            let stream = state.resolve(context, stream)?;
+            if !state.join_capture(stream, event)?
+                && let Some(marker) = state.marker(event)?
+            {
+                state.enqueue(stream, Work::Wait(marker))?;
+            }
+            Ok(())
+        })
     }
 
     unsafe fn launch_empty_host_function(&self, stream: RawStream) -> Status {
-        self.0.call("cuLaunchHostFunc", Enqueues, |state, context| {
+        self.call("cuLaunchHostFunc", Enqueues, |state, context| {
             state.resolve(context, stream).map(drop)
         })
     }
@@ -414,35 +401,33 @@ impl Runtime for Simulator {
         copy: Copy2d,
         stream: RawStream,
     ) -> Status {
-        self.0
-            .call("cudaMemcpy2DAsync", Enqueues, |state, context| {
-                let stream = state.resolve(context, stream)?;
-                // SAFETY: `cudaMemcpy2DAsync` asks the same of its caller.
-                unsafe { super::image::copy_2d(state, stream, direction, copy) }
-            })
+        self.call("cudaMemcpy2DAsync", Enqueues, |state, context| {
+            let stream = state.resolve(context, stream)?;
+            // SAFETY: `cudaMemcpy2DAsync` asks the same of its caller.
+            unsafe { super::image::copy_2d(state, stream, direction, copy) }
+        })
     }
 
     unsafe fn texture_create(&self, request: &TextureRequest) -> Status<RawTexture> {
-        self.0.call("cuTexObjectCreate", Plain, |state, context| {
+        self.call("cuTexObjectCreate", Plain, |state, context| {
             state.create_texture(context, request)
         })
     }
 
     unsafe fn texture_destroy(&self, texture: RawTexture) -> Status {
-        self.0.call("cuTexObjectDestroy", Plain, |state, _| {
+        self.call("cuTexObjectDestroy", Plain, |state, _| {
             state.destroy_texture(texture)
         })
     }
 
     fn event_create(&self, options: EventOptions) -> Status<RawEvent> {
-        self.0
-            .call("cudaEventCreateWithFlags", Plain, |state, context| {
-                Ok(state.create_event(context, options.timed))
-            })
+        self.call("cudaEventCreateWithFlags", Plain, |state, context| {
+            Ok(state.create_event(context, options.timed))
+        })
     }
 
     unsafe fn event_destroy(&self, event: RawEvent) -> Status {
-        self.0.call("cudaEventDestroy", Plain, |state, _| {
+        self.call("cudaEventDestroy", Plain, |state, _| {
             state.event(event)?;
             state.events.remove(&event);
             Ok(())
@@ -450,14 +435,14 @@ impl Runtime for Simulator {
     }
 
     unsafe fn event_record(&self, event: RawEvent, stream: RawStream) -> Status {
-        self.0.call("cudaEventRecord", Enqueues, |state, context| {
+        self.call("cudaEventRecord", Enqueues, |state, context| {
             let stream = state.resolve(context, stream)?;
             state.record_event(event, stream)
         })
     }
 
     unsafe fn event_query(&self, event: RawEvent) -> Status<bool> {
-        self.0.call("cudaEventQuery", SpoilsCapture, |state, _| {
+        self.call("cudaEventQuery", SpoilsCapture, |state, _| {
             Ok(state
                 .marker(event)?
                 .is_none_or(|marker| marker.has_passed()))
@@ -465,18 +450,17 @@ impl Runtime for Simulator {
     }
 
     unsafe fn event_synchronize(&self, event: RawEvent) -> Status {
-        self.0
-            .call("cudaEventSynchronize", SpoilsCapture, |state, _| {
-                let context = state.event(event)?.context;
-                if let Some(marker) = state.marker(event)? {
-                    state.wait_until(|_| marker.has_passed());
-                }
-                state.alive(context)
-            })
+        self.call("cudaEventSynchronize", SpoilsCapture, |state, _| {
+            let context = state.event(event)?.context;
+            if let Some(marker) = state.marker(event)? {
+                state.wait_until(|_| marker.has_passed());
+            }
+            state.alive(context)
+        })
     }
 
     unsafe fn event_elapsed(&self, start: RawEvent, end: RawEvent) -> Status<f32> {
-        self.0.call("cudaEventElapsedTime", Plain, |state, _| {
+        self.call("cudaEventElapsedTime", Plain, |state, _| {
             let mut time = |event| {
                 let timed = state.event(event)?.timed;
                 let marker = state.marker(event)?.filter(|_| timed);

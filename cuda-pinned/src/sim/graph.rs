@@ -102,19 +102,18 @@ impl Locked<'_> {
 
 impl GraphCalls for Simulator {
     unsafe fn capturing_graph(&self, stream: RawStream) -> Status<Option<RawGraph>> {
-        self.0
-            .call("cuStreamGetCaptureInfo", Plain, |state, context| {
-                let stream = state.resolve(context, stream)?;
-                Ok(state
-                    .capture_origin(stream)?
-                    .map(|origin| RawGraph(origin.0)))
-            })
+        self.call("cuStreamGetCaptureInfo", Plain, |state, context| {
+            let stream = state.resolve(context, stream)?;
+            Ok(state
+                .capture_origin(stream)?
+                .map(|origin| RawGraph(origin.0)))
+        })
     }
 
     fn user_object_create(&self, destructor: Destructor) -> Status<RawUserObject> {
         // Left out here, so that a call which fails drops it outside the lock.
         let mut destructor = Some(destructor);
-        self.0.call("cuUserObjectCreate", Plain, |state, _| {
+        self.call("cuUserObjectCreate", Plain, |state, _| {
             let (handle, object) = (
                 RawUserObject(new_handle()),
                 UserObject(destructor.take().into()),
@@ -125,7 +124,7 @@ impl GraphCalls for Simulator {
     }
 
     unsafe fn graph_retain(&self, graph: RawGraph, object: RawUserObject) -> Status {
-        self.0.call("cuGraphRetainUserObject", Plain, |state, _| {
+        self.call("cuGraphRetainUserObject", Plain, |state, _| {
             let origin = RawStream(graph.0);
             let object = state.graphs.objects.get(&object);
             let object = object.filter(|_| state.capturing.contains(&origin));
@@ -137,7 +136,7 @@ impl GraphCalls for Simulator {
     }
 
     unsafe fn user_object_release(&self, object: RawUserObject) -> Status {
-        let object = self.0.call("cuUserObjectRelease", Plain, |state, _| {
+        let object = self.call("cuUserObjectRelease", Plain, |state, _| {
             let object = state.graphs.objects.remove(&object);
             object.ok_or(CudaError::InvalidValue)
         });

@@ -48,13 +48,13 @@ fn gather(entries: &[Entry], direction: Direction) -> Option<Effect> {
 impl KernelCalls for Simulator {
     fn load_module(&self, module: Module) -> Status<Functions> {
         // A function belongs to its module, and to the context that loaded it.
-        (self.0).call("cuModuleLoadData", SpoilsCapture, |_, context| {
+        self.call("cuModuleLoadData", SpoilsCapture, |_, context| {
             Ok(Functions([context.0, module as usize, 0]))
         })
     }
 
     unsafe fn launch(&self, module: Functions, launch: Launch<'_>, stream: RawStream) -> Status {
-        self.0.call("cuLaunchKernel", Enqueues, |state, context| {
+        self.call("cuLaunchKernel", Enqueues, |state, context| {
             let stream = state.resolve(context, stream)?;
             let (needed, effect) = match launch.arguments {
                 Arguments::Gather(entries) => (Module::Gather, gather(entries, launch.direction)),

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 
 use super::builder::SimBuilder;
+use super::calls::Simulator;
 use super::context::{Context, Thread, ThreadKey};
 use super::failure::Script;
 use super::graph::Graphs;
@@ -110,24 +111,26 @@ impl Machine {
     pub fn wake(&self) {
         self.progress.notify_all();
     }
+}
 
+impl Simulator {
     /// Makes a call that can neither fail nor wait.
     pub fn restoring_call<T>(
-        self: &Arc<Self>,
+        &self,
         name: &'static str,
         body: impl FnOnce(&mut State) -> Status<T>,
     ) -> Status<T> {
-        if self.is_forked() {
+        if self.0.is_forked() {
             return Err(CudaError::InitializationError);
         }
-        let mut state = self.lock();
+        let mut state = self.0.lock();
         state.script.count(name);
         body(&mut state)
     }
 
     /// Makes a call that needs no context.
     pub fn free_call<T>(
-        self: &Arc<Self>,
+        &self,
         name: &'static str,
         body: impl FnOnce(&mut State) -> Status<T>,
     ) -> Status<T> {
@@ -147,7 +150,7 @@ impl Machine {
 
     /// Makes a call in the thread's current context.
     pub fn call<T>(
-        self: &Arc<Self>,
+        &self,
         name: &'static str,
         class: Class,
         body: impl FnOnce(&mut Locked<'_>, RawContext) -> Status<T>,
@@ -176,21 +179,21 @@ impl Machine {
     }
 
     fn attempt<T>(
-        self: &Arc<Self>,
+        &self,
         name: &'static str,
         body: impl FnOnce(&mut Locked<'_>) -> Status<T>,
     ) -> Status<T> {
-        if self.is_forked() {
+        if self.0.is_forked() {
             return Err(CudaError::InitializationError);
         }
-        let mut state = self.lock();
+        let mut state = self.0.lock();
         body(&mut state).inspect_err(|&error| {
             // Driver calls (`cuX`) have no last error.
             if name.starts_with("cuda") {
                 state.with_thread(|thread| thread.last_error = Some(error));
             }
             if error.is_fatal() {
-                self.wake();
+                self.0.wake();
                 state.drain_dead_contexts();
             }
         })
