@@ -60,19 +60,11 @@ pub(super) unsafe fn copy(
     device: usize,
     bytes: usize,
 ) -> Status {
-    let context = state.streams[&stream].context;
-    let mut claims = vec![state.memory.claim_device(context, device, bytes)?];
-    let waits = match state.memory.find(context, host) {
-        Some(r) if r.is_device() || (r.is_read_only() && direction == Direction::Down) => {
-            return Err(CudaError::InvalidValue);
-        }
-        Some(region) => {
-            claims.push(region.claim(host, bytes)?);
-            false
-        }
-        None if host == 0 => return Err(CudaError::InvalidValue),
-        None => !state.options.pageable_access,
-    };
+    let (mut claims, waits) =
+        state.claim_copy(stream, direction, (host, bytes), (device, bytes))?;
+    if host == 0 {
+        return Err(CudaError::InvalidValue);
+    }
     let waits = waits && state.capture_origin(stream)?.is_none();
     if direction == Direction::Up && waits && bytes <= STAGED_BYTES {
         // The source has been read by the time that the work runs.
@@ -195,11 +187,7 @@ impl Runtime for Simulator {
 
     unsafe fn host_free(&self, address: usize) -> Status {
         self.call("cudaFreeHost", SpoilsCapture, |state, context| {
-            if address == 0 {
-                return Ok(());
-            }
-            let claim = state.accept_free(address, false)?;
-            state.release_now(context, claim)
+            state.free_now(context, address, false)
         })
     }
 
@@ -257,11 +245,7 @@ impl Runtime for Simulator {
 
     unsafe fn device_free(&self, address: usize) -> Status {
         self.call("cudaFree", SpoilsCapture, |state, context| {
-            if address == 0 {
-                return Ok(());
-            }
-            let claim = state.accept_free(address, true)?;
-            state.release_now(context, claim)
+            state.free_now(context, address, true)
         })
     }
 

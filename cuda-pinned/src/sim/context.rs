@@ -142,6 +142,20 @@ impl State {
         }
     }
 
+    pub fn begin_capture(&mut self, origin: RawStream) -> Status {
+        let queue = self.open_stream(origin)?;
+        if queue.capture.is_some() {
+            return Err(CudaError::IllegalState);
+        }
+        queue.capture = Some(Capture {
+            origin,
+            thread: ThreadKey::current(),
+            spoiled: false,
+        });
+        self.capturing.insert(origin);
+        Ok(())
+    }
+
     /// Draws `stream` into the capture that `event` was recorded in, if that is still going on.
     pub fn join_capture(&mut self, stream: RawStream, event: RawEvent) -> Status<bool> {
         let origin = self.event(event)?.captured;

@@ -4,7 +4,6 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
 
-use super::context::{Capture, ThreadKey};
 use super::machine::{Locked, Machine};
 use crate::error::{CudaError, Error, Result};
 use crate::runtime::{RawContext, RawEvent, RawStream, Status};
@@ -219,17 +218,7 @@ impl Foreign<'_> {
     pub fn begin_capture(self, stream: *mut c_void) -> Result<()> {
         self.call("cudaStreamBeginCapture", |state| {
             let stream = state.capturable(stream)?;
-            let queue = state.open_stream(stream)?;
-            if queue.capture.is_some() {
-                return Err(CudaError::IllegalState);
-            }
-            queue.capture = Some(Capture {
-                origin: stream,
-                thread: ThreadKey::current(),
-                spoiled: false,
-            });
-            state.capturing.insert(stream);
-            Ok(())
+            state.begin_capture(stream)
         })
     }
 

@@ -6,7 +6,6 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use super::calls::Simulator;
-use super::context::{Capture, ThreadKey};
 use super::machine::Class::Plain;
 use super::machine::{Locked, State, new_handle};
 use super::memory::Claim;
@@ -174,15 +173,7 @@ impl Sim {
             return Err(Error::from_cuda("cudaStreamBeginCapture", code));
         }
         let context = state.streams[&origin].context;
-        if let Ok(queue) = state.open_stream(origin) {
-            let (thread, spoiled) = (ThreadKey::current(), false);
-            queue.capture = Some(Capture {
-                origin,
-                thread,
-                spoiled,
-            });
-            state.capturing.insert(origin);
-        }
+        _ = state.begin_capture(origin);
         drop(state);
 
         let capturing = Capturing(self, origin);

@@ -52,23 +52,9 @@ pub(super) unsafe fn copy_2d(
         }
         pitch => Ok((height - 1).saturating_mul(pitch).saturating_add(row_bytes)),
     };
-    let (host_bytes, device_bytes) = (span(host)?, span(device)?);
-    let context = state.streams[&stream].context;
-    let mut claims = vec![
-        state
-            .memory
-            .claim_device(context, device.address, device_bytes)?,
-    ];
-    let waits = match state.memory.find(context, host.address) {
-        Some(r) if r.is_device() || (r.is_read_only() && direction == Direction::Down) => {
-            return Err(CudaError::InvalidValue);
-        }
-        Some(region) => {
-            claims.push(region.claim(host.address, host_bytes)?);
-            false
-        }
-        None => !state.options.pageable_access,
-    };
+    let host_span = (host.address, span(host)?);
+    let device_span = (device.address, span(device)?);
+    let (claims, waits) = state.claim_copy(stream, direction, host_span, device_span)?;
     let (from, to) = match direction {
         Direction::Up => (host, device),
         Direction::Down => (device, host),

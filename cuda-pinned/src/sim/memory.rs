@@ -11,7 +11,7 @@ use super::queue::{self, Marker};
 use super::report::ViolationKind;
 use crate::error::CudaError;
 use crate::os::SMALL_PAGE;
-use crate::runtime::{RawContext, Status};
+use crate::runtime::{Direction, RawContext, RawStream, Status};
 
 // `cudaHostAlloc` and `cudaHostRegister` agree on these two.
 const PORTABLE: u32 = 1;
@@ -306,6 +306,25 @@ impl State {
         Ok(region.start)
     }
 
+    /// Claims both sides of a copy, the device's first, and says whether the call has to wait.
+    pub fn claim_copy(
+        &self,
+        stream: RawStream,
+        direction: Direction,
+        (host, host_bytes): (usize, usize),
+        (device, device_bytes): (usize, usize),
+    ) -> Status<(Vec<Claim>, bool)> {
+        let context = self.streams[&stream].context;
+        let device = self.memory.claim_device(context, device, device_bytes)?;
+        match self.memory.find(context, host) {
+            Some(r) if r.is_device() || (r.is_read_only() && direction == Direction::Down) => {
+                Err(CudaError::InvalidValue)
+            }
+            Some(region) => Ok((vec![device, region.claim(host, host_bytes)?], false)),
+            None => Ok((vec![device], !self.options.pageable_access)),
+        }
+    }
+
     /// Accepts a free of the block that starts at `address`, of pinned or of device memory.
     pub fn accept_free(&mut self, address: usize, device: bool) -> Status<Claim> {
         let region = self.memory.regions.get_mut(&address);
@@ -395,6 +414,14 @@ impl Locked<'_> {
         self.check_room(Kind::Registered, bytes)?;
         self.insert(context, Kind::Registered, address, bytes).flags = flags;
         Ok(())
+    }
+
+    pub fn free_now(&mut self, context: RawContext, address: usize, device: bool) -> Status {
+        if address == 0 {
+            return Ok(());
+        }
+        let claim = self.accept_free(address, device)?;
+        self.release_now(context, claim)
     }
 
     /// Carries out a synchronous free or unregister, after the stall if the machine has one.
