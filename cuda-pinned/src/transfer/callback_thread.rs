@@ -6,8 +6,6 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::lifecycle::Kept;
-use super::release::Report;
 use crate::device::Cuda;
 use crate::error::Result;
 use crate::runtime::Runtime;
@@ -32,7 +30,7 @@ pub(super) fn start_callback_thread(cuda: &Cuda<'_>) -> Result<()> {
     let destroy = |rt: &dyn Runtime| unsafe { rt.stream_destroy(stream) };
     if let Err(error) = cuda.call("cudaStreamDestroy", destroy) {
         let device = cuda.device();
-        device.release_elsewhere(Kept::of(Report(device.clone(), Kept::default(), error)));
+        device.report_elsewhere(error);
     }
     launched
 }

@@ -18,6 +18,8 @@ use crate::memory::{Owner, Token, within};
 use crate::runtime::Direction;
 use crate::trace::impl_debug;
 
+const GIVEN_BACK: &str = "the transfer has given its buffer back already";
+
 /// Marks a [`Transfer`] whose buffer the GPU may be writing, so that it cannot be read.
 #[derive(Debug)]
 pub enum Opaque {}
@@ -139,25 +141,22 @@ impl<B: Send + 'static, A> Transfer<B, A> {
     }
 
     fn conclude(&mut self, outcome: Outcome) -> Result<B, Failed<B>> {
-        let buffer = self
-            .buffer
-            .take()
-            .expect("the transfer has given its buffer back already");
-        let arrived = |mut buffer, passed| {
-            (self.arrive)(&mut buffer, passed, Token(()));
-            buffer
-        };
+        let mut buffer = self.buffer.take().expect(GIVEN_BACK);
         match outcome {
-            Outcome::Passed => Ok(arrived(buffer, true)),
-            Outcome::Dead(error) => Err(Failed::returning(error, arrived(buffer, false))),
+            Outcome::Passed => {
+                (self.arrive)(&mut buffer, true, Token(()));
+                Ok(buffer)
+            }
+            Outcome::Dead(error) => {
+                (self.arrive)(&mut buffer, false, Token(()));
+                Err(Failed::returning(error, buffer))
+            }
             Outcome::Unknown(error) => {
-                let lost = [
-                    (self.leak)(&buffer, Token(())),
-                    mem::take(&mut self.kept).leak(),
-                ];
+                let own = (self.leak)(&buffer, Token(()));
+                let lost = own.saturating_add(mem::take(&mut self.kept).leak());
                 mem::forget(buffer);
                 if let Some(device) = self.event.device() {
-                    device.count_leak(lost[0].saturating_add(lost[1]));
+                    device.count_leak(lost);
                 }
                 Err(Failed::leaked(error))
             }
@@ -171,9 +170,7 @@ impl<B: Send + 'static> Upload<B> {
     /// # Panics
     /// If the transfer was polled to its end already.
     pub fn source(&self) -> &B {
-        self.buffer
-            .as_ref()
-            .expect("the transfer has given its buffer back already")
+        self.buffer.as_ref().expect(GIVEN_BACK)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Releasing memory once a stream has passed it. Everything that recycles comes through here.
 #![forbid(unsafe_code)]
 
+use std::mem;
 use std::sync::Arc;
 
 use super::completion::{Completion, Deferred, Fence};
@@ -43,7 +44,7 @@ impl Owner for Report {}
 
 impl Drop for Report {
     fn drop(&mut self) {
-        match std::mem::take(&mut self.1).leak() {
+        match mem::take(&mut self.1).leak() {
             0 => self.0.report(0, &self.2),
             bytes => self.0.report(bytes, &self.2.clone().with_bytes(bytes)),
         }
@@ -63,14 +64,9 @@ impl Owner for Loss {
 impl Drop for Loss {
     fn drop(&mut self) {
         let Self(device, kept, error) = self;
-        let bytes = std::mem::take(kept).leak();
+        let bytes = mem::take(kept).leak();
         device.count_leak(bytes);
-        let report = Report(
-            device.clone(),
-            Kept::default(),
-            error.clone().with_bytes(bytes),
-        );
-        device.release_elsewhere(Kept::of(report));
+        device.report_elsewhere(error.clone().with_bytes(bytes));
     }
 }
 
@@ -93,11 +89,8 @@ impl Fence for Event {
     fn unload(&self, kept: &mut Kept, mut release: impl FnMut(Deferred)) {
         match (self.settle(), self.device()) {
             (Outcome::Unknown(error), Some(device)) => {
-                release(defer(Box::new(Loss(
-                    device.clone(),
-                    std::mem::take(kept),
-                    error,
-                ))));
+                let loss = Loss(device.clone(), mem::take(kept), error);
+                release(defer(Box::new(loss)));
             }
             _ => kept.let_go().map(defer).for_each(release),
         }
@@ -205,6 +198,11 @@ impl Device {
         for last in kept.let_go() {
             completion_to_park(self.backend()).release_unfenced(defer(last), &|| may_spawn(self));
         }
+    }
+
+    /// Has the releaser tell the user's hook of `error`.
+    pub(super) fn report_elsewhere(&self, error: Error) {
+        self.release_elsewhere(Kept::of(Report(self.clone(), Kept::default(), error)));
     }
 
     /// Releases now, on this thread, the memory of dropped transfers whose work has ended.

@@ -159,15 +159,12 @@ impl Scratch {
 
     /// Keeps `lane` a while for the next job. Its work ends at `last`, and holds its memory.
     pub fn give_back(&self, device: &Device, lane: Lane, last: Event) {
-        let is_stale = false;
-        self.keep(
-            device,
-            Resting {
-                lane,
-                last,
-                is_stale,
-            },
-        );
+        let resting = Resting {
+            lane,
+            last,
+            is_stale: false,
+        };
+        self.keep(device, resting);
     }
 
     fn keep(&self, device: &Device, resting: Resting) {

@@ -206,11 +206,6 @@ impl Stream {
         self.raw() == RawStream::PER_THREAD
     }
 
-    /// Whether what this thread enqueues now comes after `event`, which is of this stream.
-    pub(super) fn comes_after(&self, event: &Event) -> bool {
-        !self.is_per_thread() || event.place().0 == per_thread::queue_id(self.device())
-    }
-
     pub(crate) fn takes_batches(&self) -> bool {
         self.raw() != RawStream::LEGACY && self.device().runtime().has_batch_copy()
     }
@@ -267,11 +262,8 @@ impl Stream {
 
     /// For a user's call that wants the memory which is overdue here, and records no event before.
     pub(super) fn settle_overdue(&self) {
-        if self
-            .device()
-            .unless_forked(|| self.queue.overdue.has(self.queue.key()))
-            == Some(true)
-        {
+        let is_overdue = || self.queue.overdue.has(self.queue.key());
+        if self.device().unless_forked(is_overdue) == Some(true) {
             _ = self.queue.settle_overdue();
         }
     }
@@ -281,7 +273,9 @@ impl Stream {
         let outcome = match event.settle() {
             unknown @ Outcome::Unknown(_) => match self.drain() {
                 // This thread's queue says nothing of another's.
-                Outcome::Passed if !self.comes_after(event) => unknown,
+                Outcome::Passed if self.is_per_thread() && event.place().0 != self.queue_id() => {
+                    unknown
+                }
                 drained => drained,
             },
             settled => settled,
