@@ -52,11 +52,8 @@ impl<T> DeviceBuf<T> {
             bytes,
             backing,
         };
-        Self(DeviceView::new(
-            memory,
-            base.next_multiple_of(align_of::<T>()),
-            len,
-        ))
+        let address = base.next_multiple_of(align_of::<T>());
+        Self(DeviceView::new(memory, address, len))
     }
 
     /// `cudaMalloc`. The contents are arbitrary, and `bytes` is not zero.

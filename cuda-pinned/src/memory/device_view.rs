@@ -84,21 +84,16 @@ impl<T> DeviceView<T> {
         owner: O,
     ) -> Result<Self, Failed<O>> {
         let address = address as usize;
-        match Self::check_foreign(device, address, len) {
-            Ok(bytes) => {
-                let backing = Some(Box::new(Foreign(Some(Mutex::new(owner)))) as Box<dyn Backing>);
-                Ok(Self::new(
-                    DeviceMemory {
-                        device: device.clone(),
-                        bytes,
-                        backing,
-                    },
-                    address,
-                    len,
-                ))
-            }
-            Err(error) => Err(Failed::returning(error, owner)),
-        }
+        let bytes = match Self::check_foreign(device, address, len) {
+            Ok(bytes) => bytes,
+            Err(error) => return Err(Failed::returning(error, owner)),
+        };
+        let memory = DeviceMemory {
+            device: device.clone(),
+            bytes,
+            backing: Some(Box::new(Foreign(Some(Mutex::new(owner))))),
+        };
+        Ok(Self::new(memory, address, len))
     }
 
     fn check_foreign(device: &Device, address: usize, len: usize) -> Result<usize> {

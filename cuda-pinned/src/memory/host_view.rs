@@ -135,19 +135,13 @@ impl<T: Pod> HostView<T> {
         if let Err(error) = Self::check_foreign(device, address, len) {
             return Err(Failed::returning(error, owner));
         }
-        let (device, bytes, value) = (device.clone(), len * size_of::<T>(), Some(owner));
+        let foreign = Foreign {
+            device: device.clone(),
+            bytes: len * size_of::<T>(),
+            value: Some(owner),
+        };
         // SAFETY: the caller's promise.
-        Ok(unsafe {
-            Self::from_owner(
-                (address, len),
-                Foreign {
-                    device,
-                    bytes,
-                    value,
-                },
-                None,
-            )
-        })
+        Ok(unsafe { Self::from_owner((address, len), foreign, None) })
     }
 
     fn check_foreign(device: &Device, address: usize, len: usize) -> Result<()> {

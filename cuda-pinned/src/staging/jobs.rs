@@ -151,19 +151,17 @@ impl<'a> UploadJob<'a> {
         (file, offset, layout): (&'a File, u64, Layout<u8>),
         destination: impl DeviceDestination<T> + 'a,
     ) -> &mut Self {
-        let (label, bytes) = (
-            super::list::Label::Tensor(name),
-            layout.width() * layout.height(),
-        );
+        let label = super::list::Label::Tensor(name);
+        let bytes = layout.width() * layout.height();
         let host = Source::File(file, Rows::of(offset, layout));
-        self.list
-            .add_as(label, host, destination, |len| match len * size_of::<T>() {
-                room if room == bytes => Ok(()),
-                room => {
-                    let message = format!("it has {bytes} bytes, and its destination {room}");
-                    Err(Error::new(ErrorKind::LengthMismatch, message))
-                }
-            });
+        self.list.add_as(label, host, destination, |len| {
+            let room = len * size_of::<T>();
+            if room == bytes {
+                return Ok(());
+            }
+            let message = format!("it has {bytes} bytes, and its destination {room}");
+            Err(Error::new(ErrorKind::LengthMismatch, message))
+        });
         self
     }
 
