@@ -5,7 +5,7 @@
 use std::collections::{HashMap, HashSet};
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak};
 
 use super::builder::SimBuilder;
 use super::calls::Simulator;
@@ -20,6 +20,7 @@ use crate::error::{CudaError, Result};
 use crate::os::process::Generation;
 use crate::runtime::image::RawTexture;
 use crate::runtime::{RawContext, RawEvent, RawStream, Status};
+use crate::sync::unpoisoned;
 
 /// A number that no machine has used, so that a stale or stray handle is always recognised.
 pub(super) fn new_handle() -> usize {
@@ -105,7 +106,7 @@ impl Machine {
             !self.is_forked(),
             "a forked child cannot use its parent's simulator; make a new one"
         );
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        unpoisoned(self.state.lock())
     }
 
     pub fn wake(&self) {
@@ -208,10 +209,8 @@ pub(super) struct Locked<'a> {
 
 impl Locked<'_> {
     pub fn wait_on(&mut self, signal: &Condvar) {
-        self.guard = self
-            .guard
-            .take()
-            .map(|guard| signal.wait(guard).unwrap_or_else(PoisonError::into_inner));
+        let guard = self.guard.take();
+        self.guard = guard.map(|guard| unpoisoned(signal.wait(guard)));
     }
 
     pub fn wait_until(&mut self, done: impl Fn(&State) -> bool) {
@@ -255,10 +254,8 @@ impl Locked<'_> {
 
 impl Drop for Locked<'_> {
     fn drop(&mut self) {
-        let abandoned = self
-            .guard
-            .take()
-            .map(|mut state| state.abandoned_recordings());
+        let guard = self.guard.take();
+        let abandoned = guard.map(|mut state| state.abandoned_recordings());
         // With the lock released, since user objects' destructors make calls.
         drop(abandoned);
     }

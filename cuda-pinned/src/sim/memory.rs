@@ -385,10 +385,8 @@ impl Locked<'_> {
             return Err(CudaError::NotSupported);
         }
         let end = address.checked_add(bytes).ok_or(CudaError::InvalidValue)?;
-        if address == 0 || bytes == 0 || flags & !(PORTABLE | MAPPED | READ_ONLY) != 0 {
-            return Err(CudaError::InvalidValue);
-        }
-        if bytes as u64 >= TOO_LARGE {
+        let has_unknown_flags = flags & !(PORTABLE | MAPPED | READ_ONLY) != 0;
+        if address == 0 || bytes == 0 || bytes as u64 >= TOO_LARGE || has_unknown_flags {
             return Err(CudaError::InvalidValue);
         }
         let can_pin = self.unlocked(|| mapping::can_pin(address, bytes, !read_only));

@@ -299,24 +299,21 @@ impl Locked<'_> {
 
     /// Waits for what is queued on a resolved stream now.
     pub fn synchronize(&mut self, stream: RawStream) -> Status {
-        let queue = self.queue(stream);
-        if let Some(capture) = &mut queue.capture {
-            capture.spoiled = true;
-            return Err(CudaError::StreamCaptureUnsupported);
-        }
-        let (context, target) = (queue.context, queue.pushed);
-        self.wait_until(|state| {
-            let queue = state.streams.get(&stream);
-            queue.is_none_or(|queue| queue.finished >= target)
-        });
-        self.alive(context)
+        let context = self.queue(stream).context;
+        self.synchronize_streams(context, &[stream])
     }
 
     /// Waits for what is queued on all the streams of a context now.
     pub fn synchronize_context(&mut self, context: RawContext) -> Status {
+        let its_own = self.streams.iter().filter(|(_, q)| q.context == context);
+        let streams = Vec::from_iter(its_own.map(|(&stream, _)| stream));
+        self.synchronize_streams(context, &streams)
+    }
+
+    fn synchronize_streams(&mut self, context: RawContext, streams: &[RawStream]) -> Status {
         let (mut targets, mut captures) = (Vec::new(), false);
-        let streams = self.streams.iter_mut();
-        for (&stream, queue) in streams.filter(|(_, queue)| queue.context == context) {
+        for &stream in streams {
+            let queue = self.queue(stream);
             targets.push((stream, queue.pushed));
             if let Some(capture) = &mut queue.capture {
                 (capture.spoiled, captures) = (true, true);

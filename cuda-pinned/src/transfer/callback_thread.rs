@@ -29,8 +29,7 @@ pub(super) fn start_callback_thread(cuda: &Cuda<'_>) -> Result<()> {
     // SAFETY: nobody else has the stream.
     let destroy = |rt: &dyn Runtime| unsafe { rt.stream_destroy(stream) };
     if let Err(error) = cuda.call("cudaStreamDestroy", destroy) {
-        let device = cuda.device();
-        device.report_elsewhere(error);
+        cuda.device().report_elsewhere(error);
     }
     launched
 }
