@@ -109,10 +109,8 @@ fn check_size(limits: &Limits, shape: Shape, kind: Kind) -> Result<()> {
         ),
         _ => return Ok(()),
     };
-    Err(Error::new(
-        error,
-        format!("{shape} cannot be a texture: {why}"),
-    ))
+    let message = format!("{shape} cannot be a texture: {why}");
+    Err(Error::new(error, message))
 }
 
 /// Where `device` sees the plane's first pixel.

@@ -12,10 +12,8 @@ pub(crate) enum Pages {}
 
 impl Pages {
     pub fn map(_: &dyn OsCalls, _bytes: usize, _align: usize, _shared: bool) -> Result<Self> {
-        Err(Error::new(
-            ErrorKind::Unsupported,
-            "this platform has no page mapping of our own",
-        ))
+        let message = "this platform has no page mapping of our own";
+        Err(Error::new(ErrorKind::Unsupported, message))
     }
 
     pub fn address(&self) -> usize {

@@ -117,10 +117,8 @@ impl Tensor {
 
     fn narrow(&self, dim: usize, range: impl RangeBounds<usize>) -> Result<Self> {
         let Some(&len) = self.shape.get(dim) else {
-            return Err(Error::new(
-                ErrorKind::OutOfBounds,
-                format!("there is no dimension {dim}"),
-            ));
+            let message = format!("there is no dimension {dim}");
+            return Err(Error::new(ErrorKind::OutOfBounds, message));
         };
         let (range, mut part) = (within(range, len)?, self.clone());
         let stored = part.stored_shape.get_or_insert_with(|| self.shape.clone());

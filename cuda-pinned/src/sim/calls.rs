@@ -75,9 +75,8 @@ pub(super) unsafe fn copy(
         // SAFETY: the closure owns the source, and runs only while its claim on the target holds.
         let body =
             move || unsafe { move_bytes(staged.as_ptr().expose_provenance(), device, bytes) };
-        return state
-            .enqueue(stream, Work::Touch(claims, Box::new(body)))
-            .map(drop);
+        let work = Work::Touch(claims, Box::new(body));
+        return state.enqueue(stream, work).map(drop);
     }
     let (from, to) = match direction {
         Direction::Up => (host, device),
@@ -206,10 +205,8 @@ impl Runtime for Simulator {
 
     fn host_flags(&self, address: usize) -> Status<u32> {
         self.call("cudaHostGetFlags", Plain, |state, context| {
-            let region = state
-                .memory
-                .find(context, address)
-                .filter(|r| !r.is_device());
+            let found = state.memory.find(context, address);
+            let region = found.filter(|r| !r.is_device());
             Ok(region.ok_or(CudaError::InvalidValue)?.host_flags())
         })
     }
@@ -285,9 +282,8 @@ impl Runtime for Simulator {
                 // SAFETY: the closure runs only while its claim on these bytes holds.
                 unsafe { ptr::with_exposed_provenance_mut::<u8>(address).write_bytes(0, bytes) }
             };
-            state
-                .enqueue(stream, Work::Touch(claims, Box::new(body)))
-                .map(drop)
+            let work = Work::Touch(claims, Box::new(body));
+            state.enqueue(stream, work).map(drop)
         })
     }
 
@@ -427,9 +423,8 @@ impl Runtime for Simulator {
 
     unsafe fn event_query(&self, event: RawEvent) -> Status<bool> {
         self.call("cudaEventQuery", SpoilsCapture, |state, _| {
-            Ok(state
-                .marker(event)?
-                .is_none_or(|marker| marker.has_passed()))
+            let marker = state.marker(event)?;
+            Ok(marker.is_none_or(|marker| marker.has_passed()))
         })
     }
 

@@ -56,11 +56,8 @@ impl State {
     /// a thread's stream wait for the legacy one. Created streams take no part.
     pub fn follow_default_streams(&mut self, stream: RawStream) {
         let (context, created) = (self.streams[&stream].context, self.streams[&stream].created);
-        let Some(&legacy) = self
-            .default_streams
-            .get(&(context, None))
-            .filter(|_| !created)
-        else {
+        let legacy = self.default_streams.get(&(context, None));
+        let Some(&legacy) = legacy.filter(|_| !created) else {
             return;
         };
         let busy = self.streams.iter().filter(|&(&other, queue)| {

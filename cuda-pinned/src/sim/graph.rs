@@ -103,9 +103,8 @@ impl GraphCalls for Simulator {
     unsafe fn capturing_graph(&self, stream: RawStream) -> Status<Option<RawGraph>> {
         self.call("cuStreamGetCaptureInfo", Plain, |state, context| {
             let stream = state.resolve(context, stream)?;
-            Ok(state
-                .capture_origin(stream)?
-                .map(|origin| RawGraph(origin.0)))
+            let origin = state.capture_origin(stream)?;
+            Ok(origin.map(|origin| RawGraph(origin.0)))
         })
     }
 
@@ -113,10 +112,8 @@ impl GraphCalls for Simulator {
         // Left out here, so that a call which fails drops it outside the lock.
         let mut destructor = Some(destructor);
         self.call("cuUserObjectCreate", Plain, |state, _| {
-            let (handle, object) = (
-                RawUserObject(new_handle()),
-                UserObject(destructor.take().into()),
-            );
+            let handle = RawUserObject(new_handle());
+            let object = UserObject(destructor.take().into());
             state.graphs.objects.insert(handle, Arc::new(object));
             Ok(handle)
         })
@@ -260,10 +257,8 @@ impl Graph {
             }
         }
         let recording = Arc::clone(&self.recording);
-        state.push(
-            stream,
-            Work::Touch(Vec::new(), Box::new(|| drop(recording))),
-        );
+        let let_go = Box::new(|| drop(recording));
+        state.push(stream, Work::Touch(Vec::new(), let_go));
         Ok(())
     }
 }

@@ -219,10 +219,8 @@ impl Sim {
 
     fn context_of(&self, state: &mut State, device: &Device) -> Result<RawContext> {
         if !Arc::ptr_eq(device.backend(), &self.backend) {
-            return Err(Error::new(
-                ErrorKind::WrongDevice,
-                "the device was not opened by this simulator",
-            ));
+            let message = "the device was not opened by this simulator";
+            return Err(Error::new(ErrorKind::WrongDevice, message));
         }
         state
             .primary_context(device.ordinal())

@@ -100,10 +100,8 @@ impl Running {
         for tile in (args.first_tile..args.end_tile).rev() {
             let (form, lines) = codec::pack(&self.gather(runs(args, tile)), 2 << args.is_f32);
             let entry = u64::from(form) << 32 | used;
-            self.write(
-                self.entry_at(1 + tile - args.part_start),
-                &entry.to_ne_bytes(),
-            );
+            let at = self.entry_at(1 + tile - args.part_start);
+            self.write(at, &entry.to_ne_bytes());
             self.scatter(self.lines(entry), &lines);
             used += (lines.len() / LINE) as u64;
         }

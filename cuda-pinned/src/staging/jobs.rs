@@ -32,10 +32,8 @@ fn require_in_a_file(offset: u64, bytes: usize) -> Result<()> {
     {
         return Ok(());
     }
-    Err(Error::new(
-        ErrorKind::OutOfBounds,
-        format!("no file has {bytes} bytes at offset {offset}"),
-    ))
+    let message = format!("no file has {bytes} bytes at offset {offset}");
+    Err(Error::new(ErrorKind::OutOfBounds, message))
 }
 
 /// Refuses a layout that does not lie within `host`, or has other than `len` elements.
