@@ -36,6 +36,8 @@ class Samples(data.Dataset[Any]):
         if index == self.raises:
             raise KeyError("no such sample")
         if index == self.dies:
+            # If it dies while it hands over a descriptor, PyTorch raises twice, and once too late.
+            time.sleep(1)
             os._exit(3)
         image = torch.arange(600.0).reshape(20, 30) + index
         rest = (image.numpy()[0].copy(), image.bfloat16().t(), index, str(index))
