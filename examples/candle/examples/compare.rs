@@ -1,7 +1,7 @@
 //! Times the example against candle's own loader on the safetensors file that it is given, and
 //! checks every dtype. Each load is the earliest in a process of its own.
 
-#[path = "../src/main.rs"]
+#[path = "load.rs"]
 #[expect(dead_code)]
 mod example;
 
