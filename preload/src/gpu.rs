@@ -152,7 +152,7 @@ impl Gpu {
         // An ending thread has lost its Rust handle. The first thread keeps its own in `exit`.
         thread_local!(static ALIVE: Vec<u8> = const { Vec::new() });
         // SAFETY: it takes no arguments.
-        let is_first = || unsafe { libc::syscall(libc::SYS_gettid) } == process::id().into();
+        let is_first = || unsafe { libc::syscall(libc::SYS_gettid) } == i64::from(process::id());
         if ALIVE.try_with(|_| ()).is_err() && !is_first() {
             return Err(Fate::Ending);
         }
