@@ -57,8 +57,7 @@ pub(super) unsafe fn relay(
         return Ok(false);
     };
     let (start, pin) = (run[0].host, submission.pin_at(run[0].host, direction)?);
-    let is_one_pin = pin.is_some_and(|pin| pin.holds(start, total));
-    if !is_one_pin && !submission.has_only_seams(start, total)? {
+    if !pin.is_some_and(|pin| pin.holds_across_seams(start, total)) {
         return Ok(false);
     }
     // Each launch may wait for one of the user's kernels. A short table hides behind a copy if it

@@ -20,16 +20,6 @@ impl Submission<'_> {
         Ok(parts.filter(|parts| parts.room_at(address) < bytes))
     }
 
-    /// Whether the range lies in the parts of one piece of shared memory, which a copy can cross.
-    pub(crate) fn has_only_seams(&self, address: usize, bytes: usize) -> Result<bool> {
-        let parts = self.parts_across(address, bytes)?;
-        let last = self.device().backend().registry.find(address + bytes - 1);
-        let last = last.and_then(|region| region.parts);
-        Ok(parts
-            .zip(last)
-            .is_some_and(|(one, other)| one.start == other.start))
-    }
-
     /// One copy for each part.
     ///
     /// # Safety
