@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{mem, thread};
 
-use super::lifecycle::Kept;
 use super::release::{may_spawn, reclaim};
 use super::{Event, Outcome, Stream};
 use crate::device::Device;
@@ -128,8 +127,7 @@ impl Scratch {
                     let lane = self.allocate(device, bytes + bytes / 32, limit);
                     let lane = lane.or_else(|| self.allocate(device, bytes, limit))?;
                     // The new one serves whatever these did.
-                    let outgrown = ours.drain(..);
-                    outgrown.for_each(|one| device.release_elsewhere(Kept::of(one.lane.memory)));
+                    ours.clear();
                     Some(lane)
                 }
             }
