@@ -21,7 +21,7 @@ pub struct Gpu {
     driver: &'static Driver,
     /// Of its primary context, which gets another when it is reset.
     context_id: usize,
-    stager: Mutex<Option<Arc<Stager>>>,
+    stager: Mutex<Option<Stager>>,
 }
 
 /// By ordinal. `None` once it has been reset, since the library's device does not outlive that.
@@ -188,10 +188,10 @@ impl Gpu {
             .ok_or(Fate::OtherContext)
     }
 
-    pub fn stager(&self) -> Result<Arc<Stager>, Fate> {
+    pub fn stager(&self) -> Result<Stager, Fate> {
         let mut stager = lock(&self.stager);
         if let Some(stager) = &*stager {
-            return Ok(Arc::clone(stager));
+            return Ok(stager.clone());
         }
         let mut builder = Stager::builder(&self.device);
         match &settings::get().threads {
@@ -201,7 +201,7 @@ impl Gpu {
             )),
             None => {}
         }
-        Ok(Arc::clone(stager.insert(Arc::new(builder.build()?))))
+        Ok(stager.insert(builder.build()?).clone())
     }
 
     /// Whether the device range lies in one allocation. libcudart refuses a copy that runs on
