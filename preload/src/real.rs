@@ -128,7 +128,7 @@ pub unsafe fn opened(file: *const c_char) -> *mut c_void {
 pub fn symbol(library: *mut c_void, name: &CStr) -> usize {
     match library.is_null() {
         true => 0,
-        // SAFETY: the handle is one that is never closed.
+        // SAFETY: the handle is `RTLD_NEXT`, or one that stays open until this returns.
         false => unsafe { libc::dlsym(library, name.as_ptr()) }.expose_provenance(),
     }
 }

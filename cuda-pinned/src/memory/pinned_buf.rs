@@ -36,8 +36,9 @@ use crate::trace::impl_debug;
 /// as cudarc's safe copies do, then lets you change, read or free the buffer while it is in use.
 ///
 /// Use this library's copies, synchronize before the borrow ends, wrap the call in
-/// [`Stream::lend`](crate::Stream::lend), or end with [`free_after`](Self::free_after). With the `cudarc` feature, pass the buffer itself
-/// (`&mut buffer`, not `&mut buffer[..]`), and the copy waits.
+/// [`Stream::lend`](crate::Stream::lend), or end with [`free_after`](Self::free_after). With the
+/// `cudarc` feature, pass the buffer itself (`&mut buffer`, not `&mut buffer[..]`), and the copy
+/// waits.
 pub struct PinnedBuf<T> {
     ptr: NonNull<T>,
     len: usize,

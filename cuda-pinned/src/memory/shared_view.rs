@@ -26,8 +26,9 @@ impl HostView<u8> {
 }
 
 impl<T: Pod> HostView<T> {
-    /// How many bytes into its [`SharedMemory`](super::SharedMemory) the view starts, or `None` if it is of other
-    /// memory. Addresses differ between processes, so this is what they tell each other.
+    /// How many bytes into its [`SharedMemory`](super::SharedMemory) the view starts, or `None`
+    /// if it is of other memory. Addresses differ between processes, so this is what they tell each
+    /// other.
     pub fn shared_offset(&self) -> Option<usize> {
         Some(self.address - self.memory.shared?.start)
     }
@@ -36,7 +37,8 @@ impl<T: Pod> HostView<T> {
     /// [`SharedMemory`](super::SharedMemory) has such seams.
     ///
     /// This library's calls work across them. CUDA refuses a copy call that crosses one, so split
-    /// another library's copies here, or choose a [`part_size`](super::PinJob::part_size) that leaves none.
+    /// another library's copies here, or choose a [`part_size`](super::PinJob::part_size) that
+    /// leaves none.
     pub fn seams(&self) -> impl ExactSizeIterator<Item = usize> + use<T> {
         let (parts, bytes) = (self.memory.shared, self.len() * size_of::<T>());
         let seams = parts.map(|parts| parts.seams(self.address, bytes));

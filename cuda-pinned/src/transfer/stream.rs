@@ -243,7 +243,8 @@ impl Stream {
     }
 
     /// Keeps `kept` until the stream has passed all the work that is on it now, whatever goes
-    /// wrong. In a capture, in the background and after a failure it is left overdue.
+    /// wrong. In a capture, in the background and after a failure it is left overdue. On a
+    /// per-thread stream a failure reports and leaks it, since no other thread could settle it.
     pub(super) fn keep_past_its_work(&self, kept: Kept) -> Result<()> {
         self.queue.overdue.add(self.queue.key(), kept);
         if background::is_on() {
