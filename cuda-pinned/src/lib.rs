@@ -96,8 +96,14 @@ pub use memory::{
 pub use pool::{
     Pool, PoolBuilder, PoolFuture, PoolRegion, PoolRequest, PoolStats, SharedPool, Unfilled,
 };
-pub use staging::{DownloadJob, Progress, Ring, Slot, Stager, StagerBuilder, UploadJob};
+pub use staging::{DownloadJob, Progress, Ring, Slot, Stager, StagerBuilder, Staging, UploadJob};
 pub use transfer::{
     DeviceDestination, DeviceSource, Event, EventFuture, HostDestination, HostSource, Lend, Loan,
     Opaque, Readable, Scope, Stream, Transfer, Upload, WaitMode,
 };
+
+/// For the Python package, whose moves run beside those of [`Staging`]. It is not part of the API.
+#[doc(hidden)]
+pub mod __background {
+    pub use crate::transfer::steps::{Background, STEP, Steps};
+}

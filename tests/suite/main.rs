@@ -78,6 +78,7 @@ fn main() -> std::process::ExitCode {
         staging::checkpoints::cases,
         staging::files::cases,
         staging::fill::cases,
+        staging::futures::cases,
         staging::jobs::cases,
         #[cfg(target_os = "linux")]
         staging::linux::cases,

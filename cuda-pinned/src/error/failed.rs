@@ -36,7 +36,6 @@ impl<T> Failed<T> {
         Self { error, value: None }
     }
 
-    #[cfg(feature = "dlpack")]
     pub(crate) fn map<U>(self, convert: impl FnOnce(T) -> U) -> Failed<U> {
         let (error, value) = self.into_parts();
         Failed {

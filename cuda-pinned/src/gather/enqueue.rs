@@ -70,7 +70,7 @@ impl Stream {
     ) -> Result<()> {
         let mut hosts = HostBuffers::new(views.iter().map(|one| one.as_raw_slice().cast_const()));
         hosts.may_overlap = true;
-        let can_be_kept = devices.iter().all(|one| one.can_be_kept(Token(())));
+        let can_be_kept = devices.iter().all(|one| one.as_view(Token(())).is_some());
         self.submit_views(views, can_be_kept, |submission| {
             pieces.with_plan(Token(()), |plan| {
                 let plan = plan.for_a_step(size_of::<T>());

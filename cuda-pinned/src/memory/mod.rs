@@ -33,9 +33,7 @@ pub use device_view::{AssumeValid, DeviceView};
 pub use flags::{AllocFlags, RegisterFlags};
 pub use host_view::HostView;
 pub use options::{AllocOptions, alloc};
-#[cfg(feature = "cudarc")]
-pub(crate) use owner::Foreign;
-pub(crate) use owner::{GivenUp, Hold, Owner, PoolId, Release, Token, forward_owner};
+pub(crate) use owner::{Foreign, GivenUp, Hold, Owner, PoolId, Release, Token, forward_owner};
 pub use pinned_buf::PinnedBuf;
 pub(crate) use query::Pinned;
 pub use query::{MemoryKind, PointerInfo, query};

@@ -6,6 +6,11 @@
 #![forbid(unsafe_code)]
 
 use std::cell::Cell;
+use std::io;
+use std::thread::{self, JoinHandle};
+
+use super::process::without_signals;
+use crate::runtime::OsCalls;
 
 thread_local!(static IS_ON: Cell<bool> = const { Cell::new(false) });
 
@@ -20,4 +25,14 @@ pub(crate) fn run<R>(work: impl FnOnce() -> R) -> R {
     let result = work();
     IS_ON.set(was);
     result
+}
+
+/// Starts one of the library's threads, which takes none of the program's signals.
+pub(crate) fn spawn(
+    runtime: &dyn OsCalls,
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> io::Result<JoinHandle<()>> {
+    runtime.before_os_call("pthread_create")?;
+    without_signals(|| thread::Builder::new().name(name.into()).spawn(work))
 }

@@ -10,7 +10,7 @@ use super::core::{NextStep, PoolCore};
 use super::queue::{Pinning, Ticket};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::process::unless_exiting;
-use crate::sync::{Condvar, Mutex, lock, thread, unpoisoned};
+use crate::sync::{Condvar, Mutex, lock, unpoisoned};
 use crate::transfer::PoolWait;
 
 /// A place in the queue. Dropping it passes on its turn, and the block if it had been given one.
@@ -105,11 +105,8 @@ impl PoolCore {
     /// Starts a thread for [`grow_for`](Self::grow_for), if the system allows one.
     pub fn grow_elsewhere(&self, ticket: Ticket, need: Need) -> bool {
         let pool = self.this.upgrade().expect("the caller has the pool");
-        let runtime = self.device.runtime();
-        let builder = thread::Builder::new().name("cuda-pinned-grow".into());
-        let grow = move || unless_exiting(move || pool.grow_for(ticket, need));
-        runtime.before_os_call("pthread_create").is_ok()
-            && crate::os::process::without_signals(|| builder.spawn(grow)).is_ok()
+        let grow = move || _ = unless_exiting(move || pool.grow_for(ticket, need));
+        crate::os::background::spawn(self.device.runtime(), "cuda-pinned-grow", grow).is_ok()
     }
 
     /// Pins a slab for the head of the queue, which has set `resizing` and may since have left.

@@ -12,6 +12,7 @@ mod copy;
 mod download;
 mod faults;
 mod file;
+mod futures;
 mod jobs;
 mod list;
 mod pace;
@@ -30,6 +31,7 @@ mod upload;
 
 pub use crate::progress::Progress;
 pub use builder::StagerBuilder;
+pub use futures::Staging;
 pub use jobs::{DownloadJob, UploadJob};
 pub use ring::{Ring, Slot};
 pub use stager::Stager;

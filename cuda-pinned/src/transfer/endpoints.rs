@@ -43,9 +43,9 @@ pub(crate) mod sealed {
     pub trait Bind<T> {
         fn elements(&self, _: Token) -> usize;
 
-        /// Whether binding takes a hold on the memory that can outlast the call, as a graph needs.
-        fn can_be_kept(&self, _: Token) -> bool {
-            false
+        /// A hold on the memory that can outlast the call, unless it is another library's loan.
+        fn as_view(&self, _: Token) -> Option<&DeviceView<T>> {
+            None
         }
 
         /// Keeps the memory alive for the submission's work, orders that work after whatever it
@@ -202,8 +202,9 @@ macro_rules! bind_by_view {
                 $view.len()
             }
 
-            fn can_be_kept(&self, _: Token) -> bool {
-                true
+            fn as_view(&self, _: Token) -> Option<&DeviceView<T>> {
+                let $this = self;
+                Some($view)
             }
 
             fn bind<'a>(self, submission: &mut Submission<'a>) -> Result<usize>

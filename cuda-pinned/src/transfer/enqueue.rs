@@ -70,7 +70,8 @@ impl Stream {
         host: &HostView<T>,
         device: impl Bind<T>,
     ) -> Result<()> {
-        self.submit_views(&[host], device.can_be_kept(Token(())), |submission| {
+        let can_be_kept = device.as_view(Token(())).is_some();
+        self.submit_views(&[host], can_be_kept, |submission| {
             // SAFETY: the submission keeps the view, and any bytes are valid elements.
             unsafe { submission.copy_slice(direction, host.as_raw_slice(), device) }
         })

@@ -22,6 +22,7 @@ mod release;
 mod scope;
 mod scratch;
 mod seams;
+pub(crate) mod steps;
 mod stream;
 mod submission;
 mod waits;

@@ -6,12 +6,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{mem, thread};
 
-use super::release::{may_spawn, reclaim};
+use super::release::reclaim;
 use super::{Event, Outcome, Stream};
 use crate::device::Device;
 use crate::error::{Result, with_retries};
 use crate::memory::{Backing, DeviceBuf};
-use crate::os::{background, process::unless_exiting, process::without_signals};
+use crate::os::{background, process::unless_exiting};
 use crate::sync::unpoisoned;
 
 /// A lane is freed between one and two of these after its last work has ended. Getting
@@ -168,11 +168,10 @@ impl Scratch {
     fn keep(&self, device: &Device, resting: Resting) {
         device.backend().extensions.set_reclaim(reclaim);
         let mut state = unpoisoned(self.state.lock());
-        if !state.has_thread && may_spawn(device) {
-            let (device, name) = (device.clone(), "cuda-pinned-idle".into());
-            let run = move || background::run(|| free_when_idle(&device));
-            let builder = thread::Builder::new().name(name);
-            state.has_thread = without_signals(|| builder.spawn(run)).is_ok();
+        if !state.has_thread {
+            let its_device = device.clone();
+            let run = move || background::run(|| free_when_idle(&its_device));
+            state.has_thread = background::spawn(device.runtime(), "cuda-pinned-idle", run).is_ok();
         }
         // The limit may have been lowered while it was out.
         if state.has_thread && self.bytes.load(Relaxed) <= state.settings.limit {

@@ -6,6 +6,7 @@ pub mod files;
 pub mod fill;
 #[cfg(target_os = "linux")]
 mod forks;
+pub mod futures;
 pub mod jobs;
 #[cfg(target_os = "linux")]
 pub mod linux;

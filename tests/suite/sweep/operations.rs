@@ -40,6 +40,8 @@ pub const OPERATIONS: &[Operation] = operations! {
         stage_through_ordinary_memory,
         stage_through_the_ring,
         stage_jobs,
+        await_staged_copies,
+        cancel_staged_copies,
         stage_rows_and_fills,
         stage_many_pieces,
         stage_to_new_files,

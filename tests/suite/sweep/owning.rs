@@ -18,7 +18,9 @@ use cuda_pinned_rig::data;
 
 use super::Run;
 pub use super::graphs::{enqueue_views, record_a_graph};
-pub use super::servers::{cross_threads, follow_a_raw_event, split_a_buffer};
+pub use super::servers::{
+    await_staged_copies, cancel_staged_copies, cross_threads, follow_a_raw_event, split_a_buffer,
+};
 use crate::fixture::{PAGE, block_on};
 use crate::staging::files::{contents, file_of};
 

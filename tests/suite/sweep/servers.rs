@@ -1,10 +1,10 @@
-//! The per-thread stream, split buffers and foreign events.
+//! The per-thread stream, split buffers, foreign events and staged copies that are awaited.
 
-use cuda_pinned::{DeviceBuf, Event, Result, Stream};
+use cuda_pinned::{DeviceBuf, Event, Result, Stager, Stream};
 
 use super::Run;
-use super::owning::{LEN, expect, pinned, setup};
-use crate::fixture::{block_on, elsewhere};
+use super::owning::{LEN, expect, fresh, pinned, setup};
+use crate::fixture::{PAGE, block_on, elsewhere};
 
 pub fn cross_threads(run: &Run) -> Result<()> {
     let stream = Stream::per_thread(&run.gpu);
@@ -61,5 +61,34 @@ pub fn scope_across_threads(run: &Run) -> Result<()> {
         })?;
         assert_eq!(back[..], source[..]);
         Ok(())
+    })
+}
+
+/// With bytes for two of its steps.
+fn stepping_stager(run: &Run) -> Result<(Stager, usize)> {
+    let builder = Stager::builder(&run.gpu).pinned_bytes(4 * PAGE);
+    Ok((builder.build()?, 8 * PAGE + LEN))
+}
+
+pub fn await_staged_copies(run: &Run) -> Result<()> {
+    let (stager, len) = stepping_stager(run)?;
+    let (stream, dev) = setup(run, len)?;
+    run.attempt(|| {
+        run.delay(&stream)?;
+        let source = run.back(block_on(stager.upload_async(&stream, fresh(len), &dev)))?;
+        let back = run.back(block_on(stager.download_async(&stream, &dev, vec![0; len])))?;
+        assert!(back == source, "wrong bytes");
+        Ok(())
+    })
+}
+
+pub fn cancel_staged_copies(run: &Run) -> Result<()> {
+    let (stager, len) = stepping_stager(run)?;
+    let (stream, dev) = setup(run, len)?;
+    run.attempt(|| {
+        drop(stager.download_async(&stream, &dev, fresh(len)));
+        run.delay(&stream)?;
+        drop(stager.upload_async(&stream, fresh(len), &dev));
+        stream.synchronize()
     })
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::placement::{Cpus, MemoryPolicy};
 use super::queue::TaskQueue;
 use super::{Help, is_forked, micros};
-use crate::os::THREAD_LIMIT;
+use crate::os::{THREAD_LIMIT, background};
 use crate::runtime::OsCalls;
 use crate::sync::unpoisoned;
 
@@ -129,10 +129,7 @@ impl Crew {
                 return true;
             }
             let crew = Arc::clone(self);
-            let builder = thread::Builder::new().name("cuda-pinned-work".into());
-            let allowed = runtime.before_os_call("pthread_create");
-            let spawn = || builder.spawn(move || crew.serve(index));
-            match allowed.and_then(|()| crate::os::process::without_signals(spawn)) {
+            match background::spawn(runtime, "cuda-pinned-work", move || crew.serve(index)) {
                 Ok(thread) => cpus.bind(&thread),
                 Err(_) => worker.state.store(ABSENT, Ordering::SeqCst),
             }

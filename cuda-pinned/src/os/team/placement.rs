@@ -41,7 +41,7 @@ impl Cpus {
     }
 
     /// Moves a new thread onto these CPUs. If the system refuses, it stays where it is.
-    pub(super) fn bind(&self, _thread: &JoinHandle<()>) {
+    pub fn bind(&self, _thread: &JoinHandle<()>) {
         #[cfg(target_os = "linux")]
         // SAFETY: the handle keeps the thread's id valid, and the call reads only the mask.
         unsafe {

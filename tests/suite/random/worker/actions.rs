@@ -36,6 +36,8 @@ impl<'a> Worker<'a> {
         200 change_streams,
         200 lend_to_a_kernel,
         500 stage,
+        100 await_a_staged_copy,
+        50 cancel_a_staged_copy,
         100 stage_a_job,
         100 stage_rows,
         100 stage_a_fill,

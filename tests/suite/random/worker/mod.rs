@@ -1,6 +1,7 @@
 //! One thread's operations. Its model of device memory is a `Vec`, written in stream order.
 
 mod actions;
+mod futures;
 mod graphs;
 mod offload;
 
