@@ -39,6 +39,7 @@ const ALL: &[frame::Benchmark] = &[
     texture::BENCHMARK,
     staging::memory::BENCHMARK,
     staging::per_thread::BENCHMARK,
+    staging::futures::BENCHMARK,
     staging::busy::BENCHMARK,
     staging::files::BENCHMARK,
     staging::loaders::BENCHMARK,

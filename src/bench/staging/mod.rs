@@ -3,6 +3,7 @@
 pub mod busy;
 pub mod checkpoint;
 pub mod files;
+pub mod futures;
 pub mod loaders;
 pub mod memory;
 pub mod per_thread;
