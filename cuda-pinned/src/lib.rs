@@ -105,5 +105,5 @@ pub use transfer::{
 /// For the Python package, whose moves run beside those of [`Staging`]. It is not part of the API.
 #[doc(hidden)]
 pub mod __background {
-    pub use crate::transfer::steps::{Background, STEP, Steps};
+    pub use crate::staging::steps::{Background, STEP, Steps};
 }

@@ -1,4 +1,5 @@
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ops::RangeBounds;
 use std::sync::Mutex;
 
@@ -144,6 +145,11 @@ impl<T> DeviceView<T> {
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         let range = within(range, self.len)?;
         Ok(self.part(range.start * size_of::<T>(), range.len()))
+    }
+
+    /// The same memory, as bytes that may be padding.
+    pub(crate) fn as_uninit_bytes(&self) -> DeviceView<MaybeUninit<u8>> {
+        self.part(0, self.len * size_of::<T>())
     }
 
     /// Allows downloads of elements that are not [`Pod`], such as another crate's types.

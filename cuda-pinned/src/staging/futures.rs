@@ -5,37 +5,41 @@ use std::ptr;
 use std::task::{Context, Poll, ready};
 
 use super::Stager;
+use super::owned::OwnedCopy;
+use super::steps::{Background, Steps};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::memory::DeviceView;
 use crate::runtime::Direction;
 use crate::trace::impl_debug;
 use crate::transfer::sealed::{Bind, Token};
-use crate::transfer::steps::{Background, STEP, Steps};
+
 use crate::transfer::{
     DeviceDestination, DeviceSource, EventFuture, InFlight, Stream, SubmitError,
     require_equal_lengths,
 };
 
-/// Copies the next part, and says whether there is more.
-type Step = Box<dyn FnMut(&Stream) -> Result<bool> + Send>;
-
 struct Copying<B> {
-    step: Step,
+    /// `None` if the call was refused.
+    copy: Option<OwnedCopy>,
     /// One owner, which stays where it is however this is moved. Its slice may lie within it.
     owner: Vec<B>,
 }
 
 impl<B: Send + 'static> Steps for Copying<B> {
     fn step(&mut self, stream: &Stream) -> Result<bool> {
-        (self.step)(stream)
+        (self.copy.as_mut()).map_or(Ok(false), |copy| copy.step(stream))
+    }
+
+    fn short_copy(&self) -> Option<&OwnedCopy> {
+        self.copy.as_ref().filter(|copy| copy.is_short())
     }
 }
 
 impl<B> Copying<B> {
     fn into_owner(mut self, device: &Device) -> B {
         // It may have the last hold on device memory or on the stager, and freeing those stalls.
-        device.drop_elsewhere(self.step);
+        device.drop_elsewhere(self.copy);
         self.owner.pop().expect("it has one owner")
     }
 }
@@ -113,7 +117,7 @@ impl Stager {
     ///
     /// # Aborts
     /// As [`upload`](Self::upload), if the source is pinned.
-    pub fn upload_async<T: Copy + 'static, B: AsRef<[T]> + Send + 'static>(
+    pub fn upload_async<T: Copy, B: AsRef<[T]> + Send + 'static>(
         &self,
         stream: &Stream,
         source: B,
@@ -132,7 +136,7 @@ impl Stager {
     ///
     /// # Aborts
     /// As [`download`](Self::download), if the destination is pinned.
-    pub fn download_async<T: Copy + 'static, B: AsMut<[T]> + Send + 'static>(
+    pub fn download_async<T: Copy, B: AsMut<[T]> + Send + 'static>(
         &self,
         stream: &Stream,
         source: impl DeviceSource<T>,
@@ -147,7 +151,7 @@ impl Stager {
     /// # Safety
     /// `host` is a borrow of the one owner. Coming down it is a mutable one, and `memory` holds
     /// valid elements.
-    unsafe fn start<T: Copy + 'static, B: Send + 'static>(
+    unsafe fn start<T: Copy, B: Send + 'static>(
         &self,
         stream: &Stream,
         direction: Direction,
@@ -155,14 +159,11 @@ impl Stager {
         memory: impl Bind<T>,
     ) -> Staging<B> {
         let job = match self.keep_past_the_gate(stream, host.len(), &memory) {
-            Err(error) => {
-                let step = Box::new(|_: &Stream| Ok(false));
-                Background::refused(error, Copying { step, owner })
-            }
+            Err(error) => Background::refused(error, Copying { copy: None, owner }),
             Ok(view) => {
-                // SAFETY: the caller's promise. Nothing uses or moves the owner while steps can run.
-                let step = unsafe { self.in_steps(direction, host, view) };
-                Background::start(stream, direction, Copying { step, owner })
+                // SAFETY: the caller's promise. The owner is left alone until the copy is given up.
+                let copy = Some(unsafe { OwnedCopy::new(self, direction, host, view) });
+                Background::start(stream, direction, Copying { copy, owner })
             }
         };
         let (device, tail) = (stream.device().clone(), None);
@@ -171,12 +172,12 @@ impl Stager {
 
     /// Checks the call, and has `stream` wait until the device memory exists. That memory is then
     /// kept until `stream` has passed, so that cancelling frees none behind running kernels.
-    fn keep_past_the_gate<T>(
+    fn keep_past_the_gate<'a, T>(
         &self,
         stream: &Stream,
         len: usize,
-        memory: &impl Bind<T>,
-    ) -> Result<DeviceView<T>> {
+        memory: &'a impl Bind<T>,
+    ) -> Result<&'a DeviceView<T>> {
         require_equal_lengths(len, memory.elements(Token(())))?;
         let view = memory.as_view(Token(())).ok_or_else(|| {
             let message = "the copy could outlive device memory that is only borrowed; pass a \
@@ -186,39 +187,6 @@ impl Stager {
         let mut submission = self.0.submission(stream)?;
         let bound = submission.view(view).and_then(|_| submission.hand_over());
         (submission.finish(bound).map(InFlight::detach)).map_err(SubmitError::into_error)?;
-        Ok(view.clone())
-    }
-
-    /// # Safety
-    /// Whenever the result is called, `host` may be borrowed as the direction needs. Coming down,
-    /// `view` holds valid elements.
-    unsafe fn in_steps<T: Copy + 'static>(
-        &self,
-        direction: Direction,
-        host: *mut [T],
-        view: DeviceView<T>,
-    ) -> Step {
-        // A small stager is a slow one, and its steps are as much shorter.
-        let bytes = STEP.min(self.0.blocks.capacity().saturating_mul(2));
-        let most = (bytes.checked_div(size_of::<T>())).map_or(usize::MAX, |len| len.max(1));
-        let (stager, address, mut done) = (self.clone(), host.expose_provenance(), 0);
-        Box::new(move |stream| {
-            let (len, offset) = (most.min(view.len() - done), done * size_of::<T>());
-            let start = ptr::with_exposed_provenance_mut::<T>(address + offset);
-            let host = ptr::slice_from_raw_parts_mut(start, len);
-            // SAFETY: both are the same part of what the caller vouches for.
-            let copied = view.slice(done..done + len).and_then(|part| unsafe {
-                match direction {
-                    Direction::Up => stager.upload(stream, &*host, part),
-                    Direction::Down => stager.download(stream, part.assume_valid(), &mut *host),
-                }
-            });
-            copied.map_err(|error| {
-                let transferred = offset as u64 + error.transferred().unwrap_or(0);
-                error.after(transferred)
-            })?;
-            done += len;
-            Ok(done < view.len())
-        })
+        Ok(view)
     }
 }

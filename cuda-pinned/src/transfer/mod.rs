@@ -22,7 +22,6 @@ mod release;
 mod scope;
 mod scratch;
 mod seams;
-pub(crate) mod steps;
 mod stream;
 mod submission;
 mod waits;
@@ -44,4 +43,4 @@ pub use stream::{Stream, WaitMode};
 #[cfg(feature = "cudarc")]
 pub(crate) use submission::Guard;
 pub(crate) use submission::{Submission, require_equal_lengths};
-pub(crate) use waits::PoolWait;
+pub(crate) use waits::{PoolWait, TaskWait};

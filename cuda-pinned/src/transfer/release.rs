@@ -13,7 +13,7 @@ use super::scratch::release_scratch;
 use super::{Event, Outcome, Stream};
 use crate::device::{Backend, Device};
 use crate::error::{Error, ErrorKind, Result, with_retries};
-use crate::memory::{Owner, PinnedBuf, PoolId, Token};
+use crate::memory::{Foreign, Owner, PinnedBuf, PoolId, Token};
 
 pub(super) fn completion(backend: &Backend) -> Arc<Completion<Event>> {
     backend.extensions.get()
@@ -198,6 +198,15 @@ impl Device {
         for last in kept.let_go() {
             completion_to_park(self.backend()).release_unfenced(defer(last), &|| may_spawn(self));
         }
+    }
+
+    /// Has the releaser drop `value`, whose destructor may stall or run a user's code.
+    pub(crate) fn drop_elsewhere(&self, value: impl Send + 'static) {
+        self.release_elsewhere(Kept::of(Foreign {
+            device: self.clone(),
+            bytes: 0,
+            value: Some(value),
+        }));
     }
 
     /// Has the releaser tell the user's hook of `error`.

@@ -13,7 +13,7 @@ use crate::os::backoff::LONGEST_SLEEP;
 
 /// A task's wait for one event.
 #[derive(Default)]
-pub(super) struct TaskWait(Option<Waiter>);
+pub(crate) struct TaskWait(Option<Waiter>);
 
 impl TaskWait {
     /// Sees to it that `waker` is woken once `event`, which was just pending, no longer is.

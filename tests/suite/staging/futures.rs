@@ -30,6 +30,7 @@ cases![
     sim(a_cancelled_copy_stops_early),
     sim(a_long_copy_lets_a_short_one_by),
     sim(a_failure_says_how_far_it_got),
+    sim(short_copies_go_together_and_outlive_a_failure_of_that),
     sim(without_threads_the_owner_comes_back),
     sim(memory_of_another_device_is_refused).machine(|| Sim::builder().devices(2)),
 ];
@@ -269,6 +270,44 @@ fn a_failure_says_how_far_it_got(rig: &Rig) -> Outcome {
     let arrived = read(&stream, &dev)?.partition_point(|&byte| byte == 1);
     assert!(transferred > 32 * KIB && transferred == arrived, "{failed}");
     assert_eq!(failed.into_inner().map(|body| body.len()), Some(dev.len()));
+    Ok(())
+}
+
+fn short_copies_go_together_and_outlive_a_failure_of_that(rig: &Rig) -> Outcome {
+    let ((stager, stream), (other, _)) = (small(rig)?, small(rig)?);
+    let dev = DeviceBuf::<u32>::zeroed(rig.device(), 20 * LEN)?;
+    for (seed, fails) in [(1, false), (2, true)] {
+        let source = data::random(dev.len(), seed);
+        let part = |n: usize| dev.slice(n * LEN..(n + 1) * LEN).unwrap();
+        // The runner stays in this waker until all the others are in its queue.
+        let (queued, hold) = (Flag::default(), rig.hold(&stream)?);
+        let (mut gatekeeper, flag) = (
+            stager.upload_async(&stream, values(), part(0)),
+            queued.clone(),
+        );
+        is_pending(
+            &mut gatekeeper,
+            &waker(move || eventually(|| flag.is_raised())),
+        );
+        hold.release();
+        eventually(|| read(&stream, &part(0)).unwrap() == values());
+        let hold = rig.hold(&stream)?;
+        let uploads = Vec::from_iter(source.chunks(LEN).enumerate().map(|(n, body)| {
+            [&stager, &other][n / 15].upload_async(&stream, body.to_vec(), part(n))
+        }));
+        hold.release();
+        stream.synchronize()?;
+        // This wakes what waits for the stream.
+        rig.device().reclaim();
+        thread::sleep(MOMENT);
+        let failure = fails.then(|| sim(rig).inject(Failure::of("cudaMemcpyAsync").nth(3)));
+        queued.raise();
+        for (upload, body) in uploads.into_iter().zip(source.chunks(LEN)) {
+            assert_eq!(block_on(upload)?, body);
+        }
+        assert!(failure.is_none_or(|failure| failure.fired()));
+        data::compare(&read(&stream, &dev)?, &source)?;
+    }
     Ok(())
 }
 

@@ -78,7 +78,14 @@ pub fn await_staged_copies(run: &Run) -> Result<()> {
         let source = run.back(block_on(stager.upload_async(&stream, fresh(len), &dev)))?;
         let back = run.back(block_on(stager.download_async(&stream, &dev, vec![0; len])))?;
         assert!(back == source, "wrong bytes");
-        Ok(())
+        // Short ones, which the runner may find together.
+        run.delay(&stream)?;
+        let part = dev.slice(..LEN)?;
+        let parts = [0; 3].map(|_| stager.download_async(&stream, &part, vec![0; LEN]));
+        parts.into_iter().try_for_each(|part| {
+            assert_eq!(run.back(block_on(part))?, source[..LEN]);
+            Ok(())
+        })
     })
 }
 

@@ -16,11 +16,11 @@ use std::time::Duration;
 use job::Job;
 use runner::Runner;
 
-use super::waits::TaskWait;
-use super::{Event, Stream};
+use super::owned::OwnedCopy;
 use crate::error::{Error, Failed, Result, with_retries};
 use crate::runtime::Direction;
 use crate::trace::impl_debug;
+use crate::transfer::{Event, Stream, TaskWait};
 
 /// About what one step should move. The link then has 2.5 ms of work for each pause between steps,
 /// and that is also how long a step makes other jobs wait.
@@ -33,6 +33,12 @@ pub trait Steps: Send + 'static {
     /// # Errors
     /// The job ends with the error.
     fn step(&mut self, stream: &Stream) -> Result<bool>;
+
+    /// All of the job, if that is one short copy. The runner may make it along with those of other
+    /// jobs, and then does not call [`step`](Self::step).
+    fn short_copy(&self) -> Option<&OwnedCopy> {
+        None
+    }
 }
 
 /// The steps, and an event behind what they have enqueued.

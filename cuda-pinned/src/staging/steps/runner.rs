@@ -6,18 +6,23 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
-use super::job::Queued;
+use super::STEP;
+use super::job::{Queued, Turn};
 use crate::device::Device;
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 use crate::os::background;
 use crate::os::process::unless_exiting;
 use crate::os::team::Cpus;
 use crate::runtime::Direction;
+use crate::staging::owned::OwnedCopy;
 use crate::sync::unpoisoned;
 use crate::transfer::Stream;
 
 /// How long an idle runner waits for more before it ends.
 const LINGER: Duration = Duration::from_millis(200);
+
+/// The most jobs in one round, so that the earliest does not wait long for the others.
+const MOST_JOBS: usize = 256;
 
 #[derive(Default)]
 struct Queue {
@@ -54,7 +59,8 @@ impl Runner {
                 Ok(thread) => Cpus::for_threads(usize::MAX).bind(&thread),
                 Err(error) => {
                     drop(queue);
-                    job.take_turn(Err(Error::from_io("pthread_create", error)));
+                    let error = Error::from_io("pthread_create", error);
+                    job.begin_turn().map(|turn| turn.finish(Err(error), false));
                     return;
                 }
             }
@@ -66,29 +72,57 @@ impl Runner {
     }
 
     fn run(&self, device: &Device) {
-        let (mut stream, mut again) = (None, None);
-        while let Some(job) = self.next(again.take()) {
-            let turn = || match &mut stream {
-                Some(stream) => job.take_turn(Ok(stream)),
-                none => job.take_turn(Stream::new(device).map(|new| &*none.insert(new))),
+        let (mut stream, mut again) = (None, Vec::new());
+        while let Some(mut turns) = self.next_round(again) {
+            let round = || match &mut stream {
+                Some(stream) => finish(&mut turns, Ok(stream)),
+                none => finish(
+                    &mut turns,
+                    Stream::new(device).map(|new| &*none.insert(new)),
+                ),
             };
             let refusal = || Error::new(ErrorKind::Cancelled, "the process is exiting");
-            if unless_exiting(turn).unwrap_or_else(|| job.take_turn(Err(refusal()))) {
-                again = Some(job);
-            }
+            again = unless_exiting(round).unwrap_or_else(|| finish(&mut turns, Err(refusal())));
         }
         if unless_exiting(|| drop(stream.take())).is_none() {
             std::mem::forget(stream);
         }
     }
 
-    /// Puts `again` behind the others. `None` if none has come for a while, and the thread is to end.
-    fn next(&self, again: Option<Arc<dyn Queued>>) -> Option<Arc<dyn Queued>> {
+    /// Puts `again` behind the others, and takes about a step's worth of jobs. `None` if none has
+    /// come for a while, and the thread is to end.
+    fn next_round(&self, again: Vec<Arc<dyn Queued>>) -> Option<Vec<Box<dyn Turn>>> {
         let mut queue = unpoisoned(self.queue.lock());
         queue.jobs.extend(again);
         let is_empty = |queue: &mut Queue| queue.jobs.is_empty();
         let (mut queue, _) = unpoisoned(self.added.wait_timeout_while(queue, LINGER, is_empty));
-        queue.has_thread = !queue.jobs.is_empty();
-        queue.jobs.pop_front()
+        if queue.jobs.is_empty() {
+            queue.has_thread = false;
+            return None;
+        }
+        drop(queue);
+        let (mut turns, mut bytes) = (Vec::new(), 0);
+        let pop = || unpoisoned(self.queue.lock()).jobs.pop_front();
+        while bytes < STEP
+            && turns.len() < MOST_JOBS
+            && let Some(job) = pop()
+        {
+            if let Some(turn) = job.begin_turn() {
+                bytes += turn.short_copy().map_or(STEP, OwnedCopy::bytes);
+                turns.push(turn);
+            }
+        }
+        Some(turns)
     }
+}
+
+/// Gives the jobs that want another turn.
+///
+/// Short copies go as one job of the stager: one after another, those of 16 MiB reached 0.7 to 0.8
+/// of that speed. If it fails, each tries by itself, and so gets an error of its own.
+fn finish(turns: &mut Vec<Box<dyn Turn>>, stream: Result<&Stream>) -> Vec<Arc<dyn Queued>> {
+    let copies = Vec::from_iter(turns.iter().map_while(|turn| turn.short_copy()));
+    let made = (stream.as_ref()).map_or(0, |stream| OwnedCopy::make_together(&copies, stream));
+    let finish = |(index, turn): (_, Box<dyn Turn>)| turn.finish(stream.clone(), index < made);
+    turns.drain(..).enumerate().filter_map(finish).collect()
 }

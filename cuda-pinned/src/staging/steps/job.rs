@@ -1,18 +1,17 @@
 //! One job, as its handle, the watcher and its runner share it.
 
-use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex};
 use std::task::{Wake, Waker};
 use std::time::Duration;
+use std::{io, mem};
 
 use super::{Ending, Runner, Steps};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Failed, Result, with_retries};
-use crate::memory::Foreign;
 use crate::runtime::Direction;
+use crate::staging::owned::OwnedCopy;
 use crate::sync::{contain, unpoisoned};
-use crate::transfer::lifecycle::Kept;
 use crate::transfer::{Event, Stream};
 
 enum Phase<S> {
@@ -40,8 +39,22 @@ pub(super) struct Job<S> {
 
 /// A job, whatever its steps are.
 pub(super) trait Queued: Send + Sync {
-    /// Does a step on `stream`, or ends with that error. `true` if it wants another turn.
-    fn take_turn(&self, stream: Result<&Stream>) -> bool;
+    /// `None` if it has been cancelled.
+    fn begin_turn(self: Arc<Self>) -> Option<Box<dyn Turn>>;
+}
+
+/// A job whose steps the runner has.
+pub(super) trait Turn {
+    fn short_copy(&self) -> Option<&OwnedCopy>;
+
+    /// Does a step on `stream`, unless its short copy `is_made`, or ends with that error. It gives
+    /// the job if that wants another turn.
+    fn finish(self: Box<Self>, stream: Result<&Stream>, is_made: bool) -> Option<Arc<dyn Queued>>;
+}
+
+struct Running<S> {
+    job: Arc<Job<S>>,
+    steps: S,
 }
 
 impl<S: Steps> Job<S> {
@@ -87,61 +100,82 @@ impl<S: Steps> Job<S> {
             self.device.drop_elsewhere(was.phase);
         }
     }
-
-    /// An event behind the last step, or `None` if there are more.
-    fn step(&self, steps: &mut S, stream: &Stream) -> Result<Option<Event>> {
-        // A gate that nobody could be found to watch is still pending.
-        self.gate.poll().ok_or_else(no_thread)?.into_result()?;
-        let panicked = |_| Err(Error::new(ErrorKind::Cancelled, "a panic ended the work"));
-        let end = |more: bool| match more {
-            true => Ok(None),
-            false => with_retries(|| stream.mark(&stream.enter()?, false)).map(Some),
-        };
-        let more = catch_unwind(AssertUnwindSafe(|| steps.step(stream))).unwrap_or_else(panicked);
-        // The caller has no way to order its own work after copies that are left in flight.
-        more.and_then(end).inspect_err(|_| _ = stream.drain())
-    }
-}
-
-fn no_thread() -> Error {
-    Error::from_io("pthread_create", std::io::ErrorKind::WouldBlock.into())
 }
 
 impl<S: Steps> Queued for Job<S> {
-    fn take_turn(&self, stream: Result<&Stream>) -> bool {
+    fn begin_turn(self: Arc<Self>) -> Option<Box<dyn Turn>> {
         let mut state = unpoisoned(self.state.lock());
-        let mut steps = match mem::replace(&mut state.phase, Phase::Running) {
-            Phase::Waiting(steps) => steps,
+        match mem::replace(&mut state.phase, Phase::Running) {
+            Phase::Waiting(steps) => {
+                drop(state);
+                Some(Box::new(Running { job: self, steps }))
+            }
             phase => {
                 state.phase = phase;
-                return false;
+                None
             }
+        }
+    }
+}
+
+impl<S: Steps> Running<S> {
+    fn require_passed(&self) -> Result<()> {
+        // A gate that no thread could be started to watch is still pending.
+        let no_thread = || Error::from_io("pthread_create", io::ErrorKind::WouldBlock.into());
+        self.job.gate.poll().ok_or_else(no_thread)?.into_result()
+    }
+
+    /// An event behind the last step, or `None` if there are more.
+    fn step(&mut self, stream: &Stream, is_made: bool) -> Result<Option<Event>> {
+        self.require_passed()?;
+        let step = || match !is_made && self.steps.step(stream)? {
+            true => Ok(None),
+            false => with_retries(|| stream.mark(&stream.enter()?, false)).map(Some),
         };
-        drop(state);
-        let next = match stream.and_then(|stream| self.step(&mut steps, stream)) {
+        let panicked = |_| Err(Error::new(ErrorKind::Cancelled, "a panic ended the work"));
+        let stepped = catch_unwind(AssertUnwindSafe(step)).unwrap_or_else(panicked);
+        // The caller has no way to order its own work after copies that are left in flight.
+        stepped.inspect_err(|_| _ = stream.drain())
+    }
+}
+
+impl<S: Steps> Turn for Running<S> {
+    fn short_copy(&self) -> Option<&OwnedCopy> {
+        self.require_passed().ok().and(self.steps.short_copy())
+    }
+
+    fn finish(
+        mut self: Box<Self>,
+        stream: Result<&Stream>,
+        is_made: bool,
+    ) -> Option<Arc<dyn Queued>> {
+        let stepped = stream.and_then(|stream| self.step(stream, is_made));
+        let Self { job, steps } = *self;
+        let next = match stepped {
             Ok(None) => Phase::Waiting(steps),
             Ok(Some(end)) => Phase::Ended(Ok((steps, end))),
             Err(error) => Phase::Ended(Err(Failed::returning(error, steps))),
         };
-        let mut state = unpoisoned(self.state.lock());
+        let mut state = unpoisoned(job.state.lock());
         if matches!(state.phase, Phase::Over) {
             drop(state);
-            self.device.drop_elsewhere(next);
-            return false;
+            job.device.drop_elsewhere(next);
+            return None;
         }
         state.phase = next;
         if matches!(state.phase, Phase::Waiting(_)) {
-            return true;
+            drop(state);
+            return Some(job);
         }
         let waker = state.waker.take();
         drop(state);
-        self.ended.notify_all();
+        job.ended.notify_all();
         if let Some(waker) = waker {
             contain(|| waker.wake_by_ref());
             // It may be the last hold on its task, and so on that task's buffers.
-            self.device.drop_elsewhere(waker);
+            job.device.drop_elsewhere(waker);
         }
-        false
+        None
     }
 }
 
@@ -149,16 +183,5 @@ impl<S: Steps> Queued for Job<S> {
 impl<S: Steps> Wake for Job<S> {
     fn wake(self: Arc<Self>) {
         Runner::add(&self.device, self.direction, self.clone());
-    }
-}
-
-impl Device {
-    /// Has the releaser drop `value`, whose destructor may stall or run a user's code.
-    pub(crate) fn drop_elsewhere(&self, value: impl Send + 'static) {
-        self.release_elsewhere(Kept::of(Foreign {
-            device: self.clone(),
-            bytes: 0,
-            value: Some(value),
-        }));
     }
 }
