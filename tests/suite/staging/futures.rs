@@ -280,26 +280,24 @@ fn short_copies_go_together_and_outlive_a_failure_of_that(rig: &Rig) -> Outcome 
         let source = data::random(dev.len(), seed);
         let part = |n: usize| dev.slice(n * LEN..(n + 1) * LEN).unwrap();
         // The runner stays in this waker until all the others are in its queue.
-        let (queued, hold) = (Flag::default(), rig.hold(&stream)?);
-        let (mut gatekeeper, flag) = (
-            stager.upload_async(&stream, values(), part(0)),
-            queued.clone(),
-        );
-        is_pending(
-            &mut gatekeeper,
-            &waker(move || eventually(|| flag.is_raised())),
-        );
+        let (entered, queued, hold) = (Flag::default(), Flag::default(), rig.hold(&stream)?);
+        let flags = (entered.clone(), queued.clone());
+        let stay = waker(move || {
+            flags.0.raise();
+            eventually(|| flags.1.is_raised());
+        });
+        let mut gatekeeper = stager.upload_async(&stream, values(), part(0));
+        assert!(is_pending(&mut gatekeeper, &stay));
         hold.release();
-        eventually(|| read(&stream, &part(0)).unwrap() == values());
+        eventually(|| entered.is_raised());
         let hold = rig.hold(&stream)?;
         let uploads = Vec::from_iter(source.chunks(LEN).enumerate().map(|(n, body)| {
             [&stager, &other][n / 15].upload_async(&stream, body.to_vec(), part(n))
         }));
+        let (mut behind_them, woken) = (stream.record()?.into_future(), Flag::default());
+        assert!(is_pending(&mut behind_them, &woken.waker()));
         hold.release();
-        stream.synchronize()?;
-        // This wakes what waits for the stream.
-        rig.device().reclaim();
-        thread::sleep(MOMENT);
+        eventually(|| woken.is_raised());
         let failure = fails.then(|| sim(rig).inject(Failure::of("cudaMemcpyAsync").nth(3)));
         queued.raise();
         for (upload, body) in uploads.into_iter().zip(source.chunks(LEN)) {
