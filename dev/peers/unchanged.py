@@ -27,6 +27,7 @@ PARTS: dict[str, tuple[int, dict[str, float]]] = {
             "from_pretrained": 0.45,
             "model.cuda()": 0.65,
             "torch.load": 0.65,
+            "torch.load, new memory": 0.65,
             "model.cpu()": 0.45,
             "Accelerate": 3.5,
         },
@@ -36,7 +37,7 @@ PARTS: dict[str, tuple[int, dict[str, float]]] = {
     "loop": (8, {"up": 1, "down": 1}),
     "busy": (1, {"up": 0.9, "down": 0.9}),
 }
-OF_PINNED = ("from_pretrained", "model.cuda()", "torch.load", "model.cpu()")
+OF_PINNED = ("from_pretrained", "model.cuda()", "torch.load", "torch.load, new memory", "model.cpu()")
 
 
 def together(workers: list[Worker], deadline: float) -> dict[str, Any]:

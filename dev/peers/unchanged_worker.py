@@ -62,8 +62,11 @@ def model(folder: Path) -> None:
         timed("model.cpu()", size, loaded.cpu)
         timed("model.cuda()", size, loaded.cuda)
     require_equal(loaded.state_dict().values(), original)
-    state = timed("torch.load", size, lambda: torch.load(folder / "state.pt", "cuda", mmap=True))
-    require_equal(state.values(), original)
+    # The second finds its GPU memory in PyTorch's allocator.
+    for name in ("torch.load, new memory", "torch.load"):
+        state = timed(name, size, lambda: torch.load(folder / "state.pt", "cuda", mmap=True))
+        require_equal(state.values(), original)
+        del state
 
     tokens = torch.arange(64, device="cuda")[None]
     with torch.no_grad():
