@@ -45,7 +45,10 @@ pub(crate) const SMALL_PAGE: usize = 4 << 10;
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
 /// Faulting in this many bytes of small pages takes about as long as one huge page.
-const SMALL_PAGES_STEP: usize = 512 << 10;
+pub(crate) const SMALL_PAGES_STEP: usize = 512 << 10;
+
+/// Linux maps this much of a cached file at each fault.
+const FAULT_AROUND: usize = 64 << 10;
 
 /// Page faults and copies stop scaling near this many threads.
 const MOST_THREADS: usize = 16;
@@ -114,6 +117,17 @@ pub(crate) unsafe fn fault_in(
             unsafe { byte.write_volatile(MaybeUninit::new(0)) };
         }
     });
+}
+
+/// Has the pages of a range mapped, if they are a file's. Otherwise it costs a few cache misses.
+///
+/// # Safety
+/// The range may be read, and nothing writes it.
+pub(crate) unsafe fn fault_in_to_read(address: usize, bytes: usize) {
+    for at in (address..address + bytes).step_by(FAULT_AROUND) {
+        // SAFETY: the byte lies in the caller's range.
+        unsafe { ptr::with_exposed_provenance::<MaybeUninit<u8>>(at).read_volatile() };
+    }
 }
 
 /// Zeroes a range from several threads.

@@ -177,7 +177,7 @@ unsafe fn lead<'env>(
         _ => (piece.bytes, None),
     });
     let runtime = pipeline.stager.device().runtime();
-    let mut faults = Faults::new(runtime, pieces);
+    let mut faults = Faults::new(runtime, Direction::Down, pieces);
     while pipeline.cutter.peek().is_some() || !chunks.is_empty() {
         let mut moved = false;
         if chunks.len() < MOST_CHUNKS

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use super::blocks::StagingBlock;
 use super::chunk::{Arrangement, Cutter, Outline};
+use super::faults::Faults;
 use super::file::{self, Mapping, Opened, Reopened};
 use super::list::BoundPiece;
 use super::pipeline::{self, BoundJob, Pipeline, Schedule};
@@ -17,6 +18,7 @@ use super::single::arrange_memory;
 use super::source::{Handle, Source, read_from};
 use super::tasks::{Chunk, IoFailure};
 use crate::error::Result;
+use crate::os::HUGE_PAGE;
 use crate::os::team::{MOST_TASKS, TaskGroupId};
 use crate::runtime::Direction;
 use crate::trace::event;
@@ -52,6 +54,27 @@ struct Sources<'env, 'r> {
     readers: &'env mut [Box<dyn Read + 'r>],
     reopened: Option<Opened<'env, Reopened>>,
     mapped: Opened<'env, Mapping>,
+}
+
+impl<'env> Sources<'env, '_> {
+    /// Those of large slices, which may be mappings. A job with a `fill` function has none, since
+    /// they would go beyond [`MOST_POSTED`].
+    fn faults(&self, pipeline: &Pipeline<'_, 'env>) -> Faults<'env> {
+        let fills = (self.sources.iter()).any(|piece| matches!(piece.host, Source::Fill(..)));
+        let is_shared = !fills && pipeline.team.workers() > 0;
+        let pieces = self.sources.iter().zip(self.outlines).filter(|_| is_shared);
+        let pieces = pieces.map(
+            |(piece, outline)| match (&piece.host, outline.arrangement) {
+                (Source::Memory(rows), Arrangement::Bytes)
+                    if rows.is_contiguous() && piece.bytes >= 2 * HUGE_PAGE =>
+                {
+                    (piece.bytes, Some(rows.start as usize))
+                }
+                _ => (piece.bytes, None),
+            },
+        );
+        Faults::new(pipeline.stager.device().runtime(), Direction::Up, pieces)
+    }
 }
 
 /// Runs an upload. The sources are free once it returns, and the copies are in stream order.
@@ -119,6 +142,7 @@ unsafe fn lead<'env>(
 ) -> Result<()> {
     // What is left of these at the end is parked, as any dropped transfer is.
     let mut sent = VecDeque::<Transfer<StagingBlock>>::new();
+    let mut faults = hosts.faults(pipeline);
     while pipeline.cutter.peek().is_some() || !filling.is_empty() {
         let mut moved = false;
         while (filling.front()).is_some_and(|next| pipeline.team.is_done(next.tasks))
@@ -143,6 +167,9 @@ unsafe fn lead<'env>(
             }
         };
         if may_cut && let Some((chunk, block)) = pipeline.next_chunk()? {
+            // SAFETY: the sources are the caller's. The copies need not wait for the faults.
+            unsafe { faults.post(pipeline.team, pipeline.cutter.cut) };
+            faults.are_done(pipeline.team, pipeline.cutter.cut);
             let tasks = TaskGroupId::default();
             filling.push_back(Filling {
                 chunk,
@@ -188,7 +215,11 @@ unsafe fn fill<'env>(
         return TaskGroupId::default();
     }
     let (device, sources, outlines) = (pipeline.stager.device(), hosts.sources, hosts.outlines);
-    let (runtime, copier) = (device.runtime(), pipeline.copier());
+    let (runtime, tuning, copier) = (device.runtime(), &pipeline.stager.tuning, pipeline.copier());
+    let copiers = match tuning.streams_half(pipeline.tally.total) {
+        true => [tuning.copier(Direction::Up, 0), copier],
+        false => [copier; 2],
+    };
     let mut handle = |piece: usize| match (&sources[piece].host, &mut hosts.reopened) {
         (&Source::File(file, rows), Some(reopened)) if rows.is_contiguous() => {
             Handle::Direct(reopened.get(file, || {
@@ -212,6 +243,7 @@ unsafe fn fill<'env>(
     let handles = Vec::from_iter(chunk.segments.iter().map(|segment| handle(segment.piece)));
     pipeline.share_out(chunk, move |chunk, index, part| {
         let piece = (&outlines[part.piece], &handles[index]);
+        let copier = copiers[part.in_block / chunk.shares.step / 2 % 2];
         // SAFETY: parts share no page, an element belongs to the part that it starts in, and the
         // caller keeps the block and vouches for the source.
         let loaded = unsafe {

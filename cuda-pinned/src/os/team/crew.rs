@@ -20,8 +20,10 @@ const LINGER: Duration = Duration::from_millis(200);
 
 // Other times are in microseconds.
 
-/// How long an idle worker stays awake. That bridges the end of one copy and the start of the next.
-const PATIENCE: u64 = 200;
+/// How long an idle worker stays awake, to bridge the end of one copy and the start of the next.
+/// It takes the longer time after a short sleep. PyTorch moves a model with such pauses between its
+/// tensors, and waking the workers for each took a fifth of the time.
+const PATIENCE: Range<u64> = 200..1000;
 
 /// A worker yields after this long, with no task in hand. Otherwise the scheduler would take a
 /// busy CPU away at the end of a time slice, and the leader would wait for the task that it holds.
@@ -147,17 +149,19 @@ impl Crew {
     fn serve(&self, index: usize) {
         let worker = &self.workers[index];
         *unpoisoned(worker.thread.lock()) = Some(thread::current());
-        let mut rest = 0;
+        let (mut rest, mut patience) = (0, PATIENCE.start);
         loop {
-            self.work(index, &mut rest);
+            let last_task = self.work(index, patience, &mut rest);
             if is_forked() || !worker.sleep(&self.kept) {
                 return;
             }
+            patience = patience_after(micros() - last_task);
         }
     }
 
-    /// Takes tasks until none has come for a while. `rest` is how long it last rested.
-    fn work(&self, index: usize, rest: &mut u64) {
+    /// Takes tasks until none has come for a while, and says when the last ended. `rest` is how
+    /// long it last rested.
+    fn work(&self, index: usize, patience: u64, rest: &mut u64) -> u64 {
         // A task may have forked, and the other tasks are the parent's to run.
         let is_wanted = || index < self.wanted.load(Ordering::Relaxed) && !is_forked();
         let mut last_task = micros();
@@ -175,8 +179,8 @@ impl Crew {
                 }
             }
             self.present.fetch_sub(1, Ordering::Relaxed);
-            if now - last_task > PATIENCE {
-                return;
+            if now - last_task > patience {
+                return last_task;
             }
             thread::yield_now();
             let back = micros();
@@ -186,11 +190,19 @@ impl Crew {
                 *rest = if is_again { *rest * 8 } else { 0 }.clamp(REST.start, REST.end);
                 rests_until.store(back + *rest, Ordering::Relaxed);
                 if !self.urgent.load(Ordering::Relaxed) {
-                    return;
+                    return last_task;
                 }
                 last_task = back;
             }
         }
+    }
+}
+
+/// A pause that is a little too long does not end the patience, since the next may be shorter.
+fn patience_after(pause: u64) -> u64 {
+    match pause < 2 * PATIENCE.end {
+        true => PATIENCE.end,
+        false => PATIENCE.start,
     }
 }
 
