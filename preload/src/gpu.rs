@@ -5,13 +5,18 @@ use std::ffi::{CStr, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::{mem, process};
+use std::{process, thread};
 
 use cuda_pinned::{Device, Stager};
 
-use crate::real::{Call, Function, opened, symbol};
+use crate::real::{Call, Function, function_at};
 use crate::report::{Fate, say};
-use crate::{Name, allocations, settings};
+use crate::{Name, allocations, loader, objects, settings};
+
+pub const CUDA: &CStr = c"libcuda.so.1";
+
+/// In the order in which the library looks for them.
+const CUDARTS: [&CStr; 2] = [c"libcudart.so.13", c"libcudart.so.12"];
 
 /// `CU_POINTER_ATTRIBUTE_RANGE_START_ADDR` and `CU_POINTER_ATTRIBUTE_RANGE_SIZE`.
 const RANGE: [usize; 2] = [11, 12];
@@ -84,23 +89,47 @@ unsafe fn ask(function: Function, [b, c]: [usize; 2]) -> Result<usize, Fate> {
 
 impl Driver {
     fn get() -> Result<&'static Self, Fate> {
-        static DRIVER: OnceLock<Driver> = OnceLock::new();
+        static DRIVER: OnceLock<Result<Driver, Fate>> = OnceLock::new();
+        if DRIVER.get().is_none() {
+            // A child that is forked before CUDA has started may start it, and be the owner.
+            if !Self::has_context() {
+                return Err(Fate::NoContext);
+            }
+            // With neither, the library would go and load one.
+            if !CUDARTS.into_iter().any(objects::is_loaded) {
+                return Err(Fate::Failed);
+            }
+            OWNER.store(process::id(), Relaxed);
+            loader::errand(|| _ = DRIVER.get_or_init(Self::load));
+        }
+        let driver = DRIVER.get().ok_or(Fate::Starting)?;
+        driver.as_ref().map_err(|&fate| fate)
+    }
+
+    fn has_context() -> bool {
+        let address = objects::with_all(|all| {
+            objects::named(all, CUDA.to_bytes())?
+                .provider(all, c"cuCtxGetCurrent")?
+                .function(c"cuCtxGetCurrent")
+        });
+        // SAFETY: it is that function, which takes a place for the context.
+        let context = unsafe { function_at(address.unwrap_or(0)).map(|get| ask(get, [0; 2])) };
+        matches!(context, Some(Ok(1..)))
+    }
+
+    /// Does all that will ever need the loader, here and in the library. It is an errand.
+    fn load() -> Result<Self, Fate> {
         extern "C" fn at_exit() {
             IS_EXITING.store(true, Relaxed);
         }
-        if let Some(driver) = DRIVER.get() {
-            return Ok(driver);
-        }
-        // SAFETY: the names are C strings.
-        let library =
-            |name: &CStr| Some(unsafe { opened(name.as_ptr()) }).filter(|one| !one.is_null());
-        let cuda = library(c"libcuda.so.1").ok_or(Fate::NoContext)?;
-        // In the library's order. With neither, it would go and load one.
-        let cudart = library(c"libcudart.so.13").or_else(|| library(c"libcudart.so.12"));
+        let cuda = loader::keep(CUDA).ok_or(Fate::Failed)?;
+        let cudart = CUDARTS
+            .into_iter()
+            .find_map(loader::keep)
+            .ok_or(Fate::Failed)?;
         let find = |library: *mut c_void, name| {
-            // SAFETY: it is null, or the function of that name.
-            unsafe { mem::transmute::<usize, Option<Function>>(symbol(library, name)) }
-                .ok_or(Fate::Failed)
+            // SAFETY: the handle is one of those two, and the name is a function's.
+            unsafe { function_at(loader::symbol(library, name)) }.ok_or(Fate::Failed)
         };
         let driver = Self {
             current_context: find(cuda, c"cuCtxGetCurrent")?,
@@ -110,19 +139,21 @@ impl Driver {
             retain_primary: find(cuda, c"cuDevicePrimaryCtxRetain")?,
             release_primary: find(cuda, c"cuDevicePrimaryCtxRelease_v2")?,
             pointer_attribute: find(cuda, c"cuPointerGetAttribute")?,
-            peek_at_last_error: find(cudart.ok_or(Fate::Failed)?, c"cudaPeekAtLastError")?,
+            peek_at_last_error: find(cudart, c"cudaPeekAtLastError")?,
         };
-        // A child that is forked before CUDA has started may start it, and be the owner.
-        // SAFETY: it takes a place for the context.
-        if unsafe { ask(driver.current_context, [0; 2]) }? == 0 {
-            return Err(Fate::NoContext);
-        }
-        OWNER.store(process::id(), Relaxed);
-        Ok(DRIVER.get_or_init(|| {
-            // SAFETY: the handler touches an atomic alone.
-            unsafe { libc::atexit(at_exit) };
-            driver
-        }))
+        // The library finds its functions. Unlike opening a GPU, this makes no context, so it does
+        // no harm if it comes late, after a reset.
+        Device::count()?;
+        // A libcudart that the program has not called yet loads the driver at its first call.
+        // SAFETY: it takes no arguments.
+        unsafe { (driver.peek_at_last_error)(0, 0, 0, 0, 0) };
+        // The standard library calls `dlsym` for its first thread, which must not be a worker.
+        _ = thread::Builder::new()
+            .spawn(|| ())
+            .map(|first| first.join());
+        // SAFETY: the handler touches an atomic alone.
+        unsafe { libc::atexit(at_exit) };
+        Ok(driver)
     }
 
     /// It makes no context: one that is not active is not the one that is current.
@@ -149,11 +180,9 @@ impl Gpu {
         if IS_EXITING.load(Relaxed) || !(is_owner() || OWNER.load(Relaxed) == 0) {
             return Err(Fate::Ending);
         }
-        // An ending thread has lost its Rust handle. The first thread keeps its own in `exit`.
+        // An ending thread has lost its Rust handle.
         thread_local!(static ALIVE: Vec<u8> = const { Vec::new() });
-        // SAFETY: it takes no arguments.
-        let is_first = || unsafe { libc::syscall(libc::SYS_gettid) } == i64::from(process::id());
-        if ALIVE.try_with(|_| ()).is_err() && !is_first() {
+        if ALIVE.try_with(|_| ()).is_err() {
             return Err(Fate::Ending);
         }
         let (driver, mut context_id) = (Driver::get()?, 0);
@@ -170,7 +199,7 @@ impl Gpu {
             }
             (context, ordinal)
         };
-        // Opening takes the loader's lock, which a constructor that calls us holds.
+        // The driver may need the loader's lock, which a constructor that calls us holds.
         let is_known = lock(&GPUS).contains_key(&ordinal);
         if !is_known && driver.is_primary(context, ordinal) {
             static OPENING: Mutex<()> = Mutex::new(());

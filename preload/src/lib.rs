@@ -10,9 +10,13 @@
 mod allocations;
 mod copies;
 mod gpu;
+mod loader;
+mod objects;
 mod real;
 mod report;
 mod settings;
+
+use std::ffi::CStr;
 
 use copies::Form;
 use real::{Call, Runtime};
@@ -28,6 +32,13 @@ macro_rules! jump_with_caller {
     ($body:ident) => { core::arch::naked_asm!("mov x5, x30", "b {}", sym $body) };
 }
 
+const fn c_string(text: &str) -> &CStr {
+    match CStr::from_bytes_with_nul(text.as_bytes()) {
+        Ok(text) => text,
+        Err(_) => panic!("a name must end at its first zero"),
+    }
+}
+
 /// Every function has up to five arguments, each in an integer register, and returns a status.
 macro_rules! functions {
     (exported { $($name:ident => $handler:expr,)* } called { $($other:ident,)* }) => {
@@ -35,7 +46,10 @@ macro_rules! functions {
         #[allow(non_camel_case_types, clippy::enum_variant_names)]
         enum Name { $($name,)* $($other,)* }
 
-        const NAMES: &[&str] = &[$(concat!(stringify!($name), "\0"),)* $(concat!(stringify!($other), "\0"),)*];
+        const NAMES: &[&CStr] = &[
+            $(c_string(concat!(stringify!($name), "\0")),)*
+            $(c_string(concat!(stringify!($other), "\0")),)*
+        ];
 
         $(
             /// # Safety
@@ -44,8 +58,14 @@ macro_rules! functions {
             #[unsafe(no_mangle)]
             pub unsafe extern "C" fn $name() {
                 extern "C" fn body(a: usize, b: usize, c: usize, d: usize, e: usize, caller: usize) -> i32 {
-                    let Some(runtime) = Runtime::of(caller) else {
-                        return real::NOT_FOUND;
+                    let found;
+                    let runtime = match Runtime::known(caller) {
+                        Some(known) => known,
+                        None => {
+                            found = Runtime::find(caller);
+                            let Some(found) = &found else { return real::NOT_FOUND };
+                            found
+                        }
                     };
                     let handler: fn(Call) -> i32 = $handler;
                     handler(Call { runtime, name: Name::$name, arguments: [a, b, c, d, e] })
@@ -73,5 +93,6 @@ functions! {
     called {
         cudaFree,
         cudaGetDevice,
+        cudaHostGetDevicePointer,
     }
 }

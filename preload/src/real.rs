@@ -3,30 +3,32 @@
 //! A process can hold several libcudarts, each with a last error of its own, so that depends on who
 //! calls. Nothing here takes a lock of ours, since a forked child comes through too.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::CString;
 use std::ops::Range;
-use std::sync::atomic::{AtomicPtr, Ordering};
-use std::{mem, ptr, slice};
+use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
+use std::{mem, ptr};
 
-use crate::{NAMES, Name};
+use crate::gpu::contain;
+use crate::objects::{self, Object};
+use crate::{NAMES, Name, loader};
 
 /// `cudaErrorSharedObjectSymbolNotFound`, for a program that has no libcudart.
 pub const NOT_FOUND: i32 = 302;
 
 /// A function that only a whole libcudart is likely to define.
-const MARK: &CStr = c"cudaHostGetDevicePointer";
+const MARK: usize = Name::cudaHostGetDevicePointer as usize;
 
 pub type Function = unsafe extern "C" fn(usize, usize, usize, usize, usize) -> i32;
 
 /// One call of the program's.
 #[derive(Clone, Copy)]
-pub struct Call {
-    pub runtime: &'static Runtime,
+pub struct Call<'a> {
+    pub runtime: &'a Runtime,
     pub name: Name,
     pub arguments: [usize; 5],
 }
 
-impl Call {
+impl Call<'_> {
     pub fn pass_on(self) -> i32 {
         // SAFETY: the arguments are the program's own, for this function.
         unsafe { self.runtime.call(self.name, self.arguments) }
@@ -34,136 +36,135 @@ impl Call {
 }
 
 /// The functions for the callers in one range of code.
+#[derive(Clone)]
 pub struct Runtime {
     callers: Range<usize>,
-    functions: [Option<Function>; NAMES.len()],
-    next: *const Runtime,
+    /// Addresses, or zeros.
+    functions: [usize; NAMES.len()],
 }
 
-static KNOWN: AtomicPtr<Runtime> = AtomicPtr::new(ptr::null_mut());
+struct Known {
+    runtime: Runtime,
+    next: *const Known,
+}
+
+/// Those whose functions can no longer be unloaded.
+static KNOWN: AtomicPtr<Known> = AtomicPtr::new(ptr::null_mut());
+
+/// What `RTLD_NEXT` last gave for each name. Only the loader knows which libraries are global.
+static NEXT: [AtomicUsize; NAMES.len()] = [const { AtomicUsize::new(0) }; NAMES.len()];
+
+extern "C" fn ask_for_next() {
+    for (next, name) in NEXT.iter().zip(NAMES) {
+        // SAFETY: the handle is `RTLD_NEXT`.
+        let address = unsafe { loader::symbol(libc::RTLD_NEXT, name) };
+        next.store(address, Ordering::Relaxed);
+    }
+    // SAFETY: it takes no arguments. The program must not find a message of ours.
+    unsafe { libc::dlerror() };
+}
+
+/// So that other preloaded libraries get even the calls that are made while the loader is busy.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static AT_START: extern "C" fn() = ask_for_next;
 
 impl Runtime {
     #[inline]
-    pub fn of(caller: usize) -> Option<&'static Self> {
+    pub fn known(caller: usize) -> Option<&'static Self> {
         let mut next = KNOWN.load(Ordering::Acquire).cast_const();
         // SAFETY: the list holds leaked values, which never change once they are in it.
         while let Some(known) = unsafe { next.as_ref() } {
-            if known.callers.contains(&caller) {
-                return Some(known);
+            if known.runtime.callers.contains(&caller) {
+                return Some(&known.runtime);
             }
             next = known.next;
         }
-        Self::find(caller)
+        None
     }
 
+    /// For a caller that is not known yet. If the loader is busy, the answer serves this call
+    /// alone, during which the caller's own libraries stay loaded.
     #[cold]
-    fn find(caller: usize) -> Option<&'static Self> {
-        let object = find_object(|_, code| code.contains(&caller));
-        let (file, callers) = object.unwrap_or((ptr::null(), caller..caller + 1));
-        // SAFETY: the names are the loader's own, of objects that stay while their code is called.
-        let cudart = unsafe {
-            let handle = opened(file);
-            let linked = symbol(handle, MARK);
-            if !handle.is_null() {
-                libc::dlclose(handle);
-            }
-            let holder = |address: usize| find_object(|_, code| code.contains(&address));
-            let cudart = holder(linked)
-                .or_else(|| holder(symbol(libc::RTLD_NEXT, MARK)))
-                .or_else(|| find_object(|file, _| is_cudart(file)))?;
-            opened(cudart.0)
+    pub fn find(caller: usize) -> Option<Self> {
+        let find = || {
+            let (found, _) = Self::look_up(caller)?;
+            loader::errand(move || Self::learn(caller));
+            Some(Self::known(caller).cloned().unwrap_or(found))
         };
-        let function = |index: usize| {
-            let name = CStr::from_bytes_with_nul(NAMES[index].as_bytes()).ok()?;
-            // Another preloaded library stands between this one and every libcudart.
-            let next = symbol(libc::RTLD_NEXT, name);
-            let is_between = find_object(|file, code| code.contains(&next) && !is_cudart(file));
-            if let Some((file, _)) = is_between {
-                // SAFETY: the name is the loader's own. The function must outlast a `dlclose`.
-                unsafe { opened(file) };
-            }
-            let address = is_between.map_or_else(|| symbol(cudart, name), |_| next);
-            // SAFETY: it is null, or the function of that name.
-            unsafe { mem::transmute::<usize, Option<Function>>(address) }
-        };
-        let runtime = Box::into_raw(Box::new(Self {
-            callers,
-            functions: std::array::from_fn(function),
-            next: ptr::null(),
-        }));
-        // SAFETY: no other thread has it until the exchange has succeeded, and it is never freed.
-        unsafe {
-            _ = KNOWN.fetch_update(Ordering::AcqRel, Ordering::Acquire, |first| {
-                (*runtime).next = first;
-                Some(runtime)
-            });
-            runtime.as_ref()
+        contain(|| Ok(find())).ok()?
+    }
+
+    /// The functions, and the files that they are in.
+    fn look_up(caller: usize) -> Option<(Self, Vec<CString>)> {
+        objects::with_all(|all| {
+            let holder = |address| all.iter().find(|one| one.segment_at(address).is_some());
+            let next = |index: usize| {
+                let address = NEXT[index].load(Ordering::Relaxed);
+                // The library that it was found in may have been unloaded since.
+                let object = holder(address).filter(|one| one.function(NAMES[index]).is_some())?;
+                Some((object, address))
+            };
+            let calling = holder(caller);
+            let cudart = calling
+                .and_then(|calling| calling.provider(all, NAMES[MARK]))
+                .or_else(|| next(MARK).map(|(object, _)| object))
+                .or_else(|| all.iter().find(|one| is_cudart(one)))?;
+            let mut files = vec![cudart.file.to_owned()];
+            let function = |index| match next(index) {
+                // Another preloaded library stands between this one and every libcudart.
+                Some((between, address)) if !is_cudart(between) => {
+                    files.push(between.file.to_owned());
+                    address
+                }
+                _ => cudart.function(NAMES[index]).unwrap_or(0),
+            };
+            let callers = calling.and_then(|calling| calling.segment_at(caller));
+            let found = Self {
+                callers: callers.unwrap_or(caller..caller + 1),
+                functions: std::array::from_fn(function),
+            };
+            Some((found, files))
+        })
+    }
+
+    /// Keeps a caller's functions loaded, and then makes them known. It is an errand.
+    fn learn(caller: usize) {
+        ask_for_next();
+        if Self::known(caller).is_none()
+            && let Some((_, files)) = Self::look_up(caller)
+            && files.iter().all(|file| loader::keep(file).is_some())
+            // One of them may have been loaded anew before it was kept.
+            && let Some((runtime, kept)) = Self::look_up(caller)
+            && kept == files
+        {
+            // Errands run one at a time, so nothing else changes the list.
+            let next = KNOWN.load(Ordering::Acquire).cast_const();
+            let first = Box::into_raw(Box::new(Known { runtime, next }));
+            KNOWN.store(first, Ordering::Release);
         }
     }
 
     /// # Safety
     /// As the C function `name`, for its own arguments. It ignores the others.
     pub unsafe fn call(&self, name: Name, [a, b, c, d, e]: [usize; 5]) -> i32 {
-        // SAFETY: the caller's promise.
-        self.functions[name as usize].map_or(NOT_FOUND, |real| unsafe { real(a, b, c, d, e) })
+        // SAFETY: the address is of the function of that name, and the rest is the caller's promise.
+        unsafe {
+            function_at(self.functions[name as usize]).map_or(NOT_FOUND, |real| real(a, b, c, d, e))
+        }
     }
+}
+
+/// # Safety
+/// `address` is zero, or that of a C function.
+#[inline]
+pub unsafe fn function_at(address: usize) -> Option<Function> {
+    // SAFETY: the caller's promise.
+    unsafe { mem::transmute::<usize, Option<Function>>(address) }
 }
 
 /// A wheel may have given its copy a longer name.
-fn is_cudart(file: &CStr) -> bool {
-    let name = file.to_bytes().rsplit(|&byte| byte == b'/').next();
-    name.is_some_and(|name| name.starts_with(b"libcudart.so") || name.starts_with(b"libcudart-"))
-}
-
-/// A handle that keeps a library loaded for good, or null. It loads nothing.
-///
-/// # Safety
-/// `file` is a C string, or null. An empty one names the program.
-pub unsafe fn opened(file: *const c_char) -> *mut c_void {
-    // SAFETY: the caller's promise.
-    unsafe { libc::dlopen(file, libc::RTLD_NOLOAD | libc::RTLD_LAZY) }
-}
-
-/// The address of `name` in a library or in those that it needs, or zero.
-pub fn symbol(library: *mut c_void, name: &CStr) -> usize {
-    match library.is_null() {
-        true => 0,
-        // SAFETY: the handle is `RTLD_NEXT`, or one that stays open until this returns.
-        false => unsafe { libc::dlsym(library, name.as_ptr()) }.expose_provenance(),
-    }
-}
-
-/// The file and the range of the earliest loaded segment that is `wanted`.
-fn find_object(
-    wanted: impl Fn(&CStr, &Range<usize>) -> bool,
-) -> Option<(*const c_char, Range<usize>)> {
-    type Visit<'a> = &'a mut dyn FnMut(&libc::dl_phdr_info) -> bool;
-    unsafe extern "C" fn each(
-        info: *mut libc::dl_phdr_info,
-        _: usize,
-        visit: *mut c_void,
-    ) -> c_int {
-        // SAFETY: the loader passes an object, and the closure from below.
-        unsafe { (*visit.cast::<Visit<'_>>())(&*info) }.into()
-    }
-    let mut found = None;
-    let mut visit: Visit<'_> = &mut |info| {
-        // SAFETY: the loader's name and headers, which last as long as the object.
-        let (file, headers) = unsafe {
-            let headers = slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
-            (CStr::from_ptr(info.dlpi_name), headers)
-        };
-        let loaded = headers.iter().filter(|one| one.p_type == libc::PT_LOAD);
-        let mut ranges = loaded.map(|one| {
-            let start = info.dlpi_addr.wrapping_add(one.p_vaddr) as usize;
-            start..start + one.p_memsz as usize
-        });
-        found = ranges
-            .find(|range| wanted(file, range))
-            .map(|range| (info.dlpi_name, range));
-        found.is_some()
-    };
-    // SAFETY: `each` is given the closure that it expects.
-    unsafe { libc::dl_iterate_phdr(Some(each), (&raw mut visit).cast()) };
-    found
+fn is_cudart(object: &Object<'_>) -> bool {
+    let name = object.file_name();
+    name.starts_with(b"libcudart.so") || name.starts_with(b"libcudart-")
 }

@@ -4,8 +4,8 @@ use std::fmt::Write as _;
 use std::process;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
-use crate::real::opened;
-use crate::settings;
+use crate::gpu::CUDA;
+use crate::{objects, settings};
 
 macro_rules! fates {
     ($($fate:ident = $text:literal,)*) => {
@@ -28,7 +28,7 @@ fates! {
     Flags = "passed on: write-combined, or unknown flags",
     Capturing = "passed on: in a capture",
     NoContext = "passed on: the thread had no context yet",
-    Starting = "passed on: another thread was setting up",
+    Starting = "passed on: cuda-pinned was still setting up",
     OtherContext = "passed on: not the primary context, or after a reset",
     PendingError = "passed on: an earlier error had not been read",
     Ending = "passed on: in a forked child or an exit handler",
@@ -88,8 +88,7 @@ extern "C" fn print() {
     }
     let (me, mut text) = (process::id(), String::new());
     match COUNTER.load(Relaxed) {
-        // SAFETY: the name is a C string.
-        0 if !unsafe { opened(c"libcuda.so.1".as_ptr()) }.is_null() => {
+        0 if objects::is_loaded(CUDA) => {
             text += "  no call came here: libcudart may be linked statically, or not be used\n";
         }
         counter if counter == me => {

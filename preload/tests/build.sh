@@ -20,9 +20,17 @@ for version in 12 13; do
     shared "libcudart.so.$version" -DVERSION="$version" stand_in.c -Wl,--default-symver -l:libcuda.so.1
     shared "caller-$version.so" -DCALLER neighbours.c "-l:libcudart.so.$version"
 done
+# A wheel's renamed copy, here with the older kind of hash table, and a caller that is linked with it
+# only through another library.
+shared libcudart-0a1b2c3d.so.12 -DVERSION=12 stand_in.c -Wl,--default-symver,--hash-style=sysv -l:libcuda.so.1
+shared middle.so -x c /dev/null -Wl,--no-as-needed -l:libcudart-0a1b2c3d.so.12
+shared caller-renamed.so -DCALLER neighbours.c -Wl,--no-as-needed -l:middle.so
 shared counter.so -DCOUNTER habits.c -l:libcudart.so.13
 compile -o "$lib/habits" habits.c -l:libcudart.so.13
 shared tap.so -DTAP neighbours.c
+shared plugin.so -DPLUGIN loading.c -l:libcudart.so.13
+compile -o "$lib/loading" loading.c -l:libcudart.so.13
+compile -o "$lib/reloading" -DRELOADING loading.c
 compile -o "$lib/host" neighbours.c
 compile -c -o "$lib/answers.o" answers.c
 compile -o "$folder/answers" "$lib/answers.o" -l:libcudart.so.13

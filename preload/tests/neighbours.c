@@ -9,9 +9,12 @@
 
 #if defined TAP
 
+static int (*next)(void *, const void *, size_t, int);
+
+__attribute__((constructor)) static void start(void) { next = dlsym(RTLD_NEXT, "cudaMemcpy"); }
+
 /* Another preloaded library, which tells of each copy that reaches it. */
 int cudaMemcpy(void *to, const void *from, size_t bytes, int kind) {
-    int (*next)(void *, const void *, size_t, int) = dlsym(RTLD_NEXT, "cudaMemcpy");
     fprintf(stderr, "tap: %zu bytes of kind %d\n", bytes, kind);
     return next(to, from, bytes, kind);
 }

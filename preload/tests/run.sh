@@ -107,7 +107,7 @@ check 'linked: calls were taken over' took linked 75 75 20
 check 'turned off: the same' same plain off CUDA_PINNED_PRELOAD=0 "$ours" "$folder/answers"
 check 'turned off: every call was passed on for that' test "$(calls off 'PRELOAD is 0')" = "$(calls off :)" -a "$(calls off :)" -gt 0
 
-for versions in '12 13' '13 12' 12; do
+for versions in '12 13' '13 12' 12 '13 renamed'; do
     name=cudart-${versions/ /-} callers=()
     for version in $versions; do callers+=("$lib/caller-$version.so"); done
     calls=$((2 * ${#callers[@]}))
@@ -124,6 +124,24 @@ for habit in signal cancel key reload; do
     check "$habit: a call was taken over" took "$habit" 1 0 0
     check "$habit: it printed nothing but its report" is_quiet "$habit"
 done
+
+# loading NAME COMMAND...
+loading() {
+    check "$1: without the library" run "$1-plain" "${@:2}"
+    check "$1: the same with it" same "$1-plain" "$1" "$ours" CUDA_PINNED_PRELOAD_THREADS=4 "${@:2}"
+}
+for how in dlerror constructor waited-for waited-for-later; do
+    loading "$how" "$lib/loading" "$how"
+done
+check 'dlerror: calls were taken over' took dlerror 2 2 2
+check 'constructor: later calls were taken over' took constructor 1 1 1
+check 'waited-for: later calls were taken over' took waited-for 1 1 1
+check 'waited-for-later: its calls were taken over too' took waited-for-later 2 2 3
+check 'waited-for-later: they started workers' grep -q '^new threads: [1-9]' waited-for-later.err
+check 'waited-for, another library second: the same' \
+    same waited-for-plain waited-for-second "$ours:$lib/tap.so" "$lib/loading" waited-for
+check 'waited-for, another library second: it saw the small copies' test "$(tapped waited-for-second 1)" = 2
+loading reloading "$lib/reloading"
 
 check 'no CUDA: it runs' run idle "$ours" "$lib/host"
 check 'no CUDA: no thread, no libcudart and no output' test "$(cat idle.out idle.err)" = $'Threads:\t1\nthe end'
