@@ -91,9 +91,10 @@ int main(int count, char **arguments) {
     setenv("HOW", how, 1);
     /* NVIDIA's libcudart needs the loader for its own first call. */
     NEED(cudaFree(NULL) == 0);
-    /* One allocation sets the library up, and is too small to start a worker. */
-    void *pinned;
-    if (!strcmp(how, "waited-for-later")) NEED(cudaMallocHost(&pinned, 8 * MIB) == 0);
+    /* A large copy sets the library up. This one is then passed on, so it starts no worker. */
+    char *device;
+    NEED(cudaMalloc((void **)&device, 2 * LARGE) == 0);
+    if (!strcmp(how, "waited-for-later")) NEED(cudaMemcpy(device, device + LARGE, LARGE, EITHER) == 0);
     int threads = count_threads();
 
     void *plugin = dlopen("plugin.so", RTLD_NOW);

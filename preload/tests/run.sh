@@ -136,8 +136,8 @@ done
 check 'dlerror: calls were taken over' took dlerror 2 2 2
 check 'constructor: later calls were taken over' took constructor 1 1 1
 check 'waited-for: later calls were taken over' took waited-for 1 1 1
-check 'waited-for-later: its calls were taken over too' took waited-for-later 2 2 3
-check 'waited-for-later: they started workers' grep -q '^new threads: [1-9]' waited-for-later.err
+check 'waited-for-later: its calls were taken over too' took waited-for-later 2 2 2
+check 'waited-for-later: they started workers' grep -q '^new threads: [2-9]' waited-for-later.err
 check 'waited-for, another library second: the same' \
     same waited-for-plain waited-for-second "$ours:$lib/tap.so" "$lib/loading" waited-for
 check 'waited-for, another library second: it saw the small copies' test "$(tapped waited-for-second 1)" = 2
