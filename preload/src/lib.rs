@@ -22,6 +22,9 @@ use copies::Form;
 use real::{Call, Runtime};
 
 /// Goes on to `$body` with the caller's address as a sixth argument.
+///
+/// Versioned exports would name the caller's libcudart better. But rustc gives the linker an
+/// anonymous version script, beside which GNU ld refuses named versions.
 #[cfg(target_arch = "x86_64")]
 macro_rules! jump_with_caller {
     ($body:ident) => { core::arch::naked_asm!("mov r9, [rsp]", "jmp {}", sym $body) };
