@@ -5,12 +5,14 @@ tensors and checkpoints. Importing it opens no GPU and imports no framework.
 """
 
 import atexit
+import os
 
 from cuda_pinned import _native
 from cuda_pinned._copy import copy
 from cuda_pinned._errors import (
     ArgumentError,
     CaptureError,
+    ChangedError,
     CheckpointError,
     CudaError,
     Error,
@@ -31,11 +33,18 @@ from cuda_pinned._memory import (
 from cuda_pinned._preload import preload
 
 atexit.register(_native.at_exit)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_native.before_fork,
+        after_in_parent=lambda: _native.after_fork(False),
+        after_in_child=lambda: _native.after_fork(True),
+    )
 
 __version__ = _native.VERSION
 __all__ = [
     "ArgumentError",
     "CaptureError",
+    "ChangedError",
     "CheckpointError",
     "CudaError",
     "Error",

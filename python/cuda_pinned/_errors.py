@@ -25,6 +25,10 @@ class OffloadedError(Error, RuntimeError):
     """A module was used while it is offloaded."""
 
 
+class ChangedError(Error, RuntimeError):
+    """A source of a move with `async_op=True` changed before `wait()`."""
+
+
 class CudaError(Error, RuntimeError):
     """A CUDA call failed."""
 

@@ -31,7 +31,7 @@ def checked_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
     return lengths
 
 
-def _drain() -> bool:
+def drain() -> bool:
     """Empties the quarantine, unless waiting for the GPUs would spoil the caller's capture."""
     if _native.quarantined_bytes() == 0 or _frameworks.is_capturing():
         return False
@@ -39,17 +39,21 @@ def _drain() -> bool:
     return True
 
 
+def drain_at_limit() -> None:
+    if _native.quarantined_bytes() >= _quarantine_limit:
+        drain()
+
+
 def allocate(size: int, device: int | None) -> _native.Block:
     """A block that goes into the quarantine when it is dropped."""
     if size > sys.maxsize:
         raise OutOfMemoryError(f"cannot pin {size} bytes: no address space is that large")
     ordinal = _frameworks.gpu_ordinal(device)
-    if _native.quarantined_bytes() >= _quarantine_limit:
-        _drain()
+    drain_at_limit()
     try:
         return _native.Block(ordinal, size, True)
     except OutOfMemoryError:
-        if not _drain():
+        if not drain():
             raise
     return _native.Block(ordinal, size, True)
 
@@ -90,7 +94,7 @@ def trim() -> int:
     """
     if _frameworks.is_capturing():
         raise CaptureError("trim() waits for the GPU, which would spoil the capture; end it first")
-    _drain()
+    drain()
     return _native.trim()
 
 

@@ -8,7 +8,7 @@ use crate::error::{Failure, Result};
 use crate::job::Job;
 
 /// A host address, a device address, and a size that is not zero.
-type Piece = (usize, u64, usize);
+pub type Piece = (usize, u64, usize);
 
 /// One piece under this size is over too soon to report on, and takes the stager's short way.
 const SHORT: usize = 4 << 20;

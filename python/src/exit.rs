@@ -11,6 +11,8 @@ use std::{process, thread};
 
 use pyo3::prelude::*;
 
+use crate::soon;
+
 /// A callback that never returns must not keep the program from ending.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
@@ -52,6 +54,7 @@ pub fn attach_unless_exiting<R>(work: impl FnOnce(Python<'_>) -> R) -> Option<R>
 #[pyfunction]
 pub fn at_exit(py: Python<'_>) {
     IS_CLOSED.store(true, SeqCst);
+    soon::bar();
     let (id, deadline) = (process::id(), Instant::now() + LONGEST_WAIT);
     let own = u64::from(COUNTED_IN.get() == id);
     py.detach(|| {

@@ -1,5 +1,6 @@
 //! The GPUs that this process has opened, each with its stager and pool.
 
+use std::collections::HashMap;
 use std::ptr;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -19,6 +20,8 @@ pub struct Gpu {
     pub pool: Pool,
     pub dropped: Dropped,
     legacy: Stream,
+    /// By the handle of the stream that each runs beside.
+    sides: Mutex<HashMap<usize, Stream>>,
     stager: OnceLock<Stager>,
 }
 
@@ -60,18 +63,30 @@ impl Gpu {
             pool: Pool::builder(&device).options(shared).build()?,
             dropped: Dropped::new(),
             legacy: Stream::legacy(&device),
+            sides: Mutex::default(),
             stager: OnceLock::new(),
             device,
         })
     }
 
-    pub fn stager(&self) -> Result<&Stager> {
+    pub fn stager(&self) -> cuda_pinned::Result<&Stager> {
         if let Some(stager) = self.stager.get() {
             return Ok(stager);
         }
         // Jobs here have a progress function, so each may hold only a quarter of the ring.
         let stager = (Stager::builder(&self.device).pinned_bytes(96 << 20)).build()?;
         Ok(self.stager.get_or_init(|| stager))
+    }
+
+    /// The private stream for moves that start behind `stream`. With one for all, a busy stream
+    /// would hold up the moves of the others. Not for a forked child.
+    pub fn beside(&self, stream: &Stream) -> cuda_pinned::Result<Stream> {
+        let handle = stream.as_raw().addr();
+        if let Some(side) = lock(&self.sides).get(&handle) {
+            return Ok(side.clone());
+        }
+        let side = Stream::new(&self.device)?;
+        Ok(lock(&self.sides).entry(handle).or_insert(side).clone())
     }
 
     /// The stream that a framework knows by `handle`.

@@ -63,7 +63,7 @@ impl Loader {
     #[new]
     fn new(py: Python<'_>, ordinal: usize, direct_io: bool) -> Result<Self> {
         let (gpu, shared) = (Gpu::get(py, ordinal)?, Arc::<Shared>::default());
-        let stream = py.detach(|| gpu.stager().and_then(|_| Ok(Stream::new(&gpu.device)?)))?;
+        let stream = py.detach(|| gpu.stager().and_then(|_| Stream::new(&gpu.device)))?;
         let ((batches, queue), (results, enqueued)) = (mpsc::channel(), mpsc::channel());
         let theirs = Arc::clone(&shared);
         let work = move || {

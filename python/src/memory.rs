@@ -5,7 +5,7 @@ use std::mem;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use cuda_pinned::PinnedBuf;
+use cuda_pinned::HostView;
 use pyo3::ffi;
 use pyo3::prelude::*;
 
@@ -13,17 +13,17 @@ use crate::error::Result;
 use crate::gpu::{Gpu, lock};
 
 /// Blocks that Python has dropped, and that a framework's copy may still be using.
-static QUARANTINE: Mutex<Vec<PinnedBuf<u8>>> = Mutex::new(Vec::new());
+static QUARANTINE: Mutex<Vec<HostView<u8>>> = Mutex::new(Vec::new());
 static QUARANTINED_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 /// What a pool's block takes at least.
 const GRAIN: usize = 256;
 
-fn weight(buffer: &PinnedBuf<u8>) -> usize {
+fn weight(buffer: &HostView<u8>) -> usize {
     buffer.len().next_multiple_of(GRAIN)
 }
 
-fn quarantine(buffer: PinnedBuf<u8>) {
+fn quarantine(buffer: HostView<u8>) {
     QUARANTINED_BYTES.fetch_add(weight(&buffer), Ordering::Relaxed);
     lock(&QUARANTINE).push(buffer);
 }
@@ -33,7 +33,7 @@ fn quarantine(buffer: PinnedBuf<u8>) {
 #[pyclass(frozen, module = "cuda_pinned._native")]
 pub struct Block {
     /// Python writes the bytes when it likes, so Rust never looks at them.
-    buffer: PinnedBuf<u8>,
+    buffer: HostView<u8>,
     quarantined: bool,
     #[pyo3(get)]
     ptr: usize,
@@ -41,18 +41,24 @@ pub struct Block {
     size: usize,
 }
 
+impl Block {
+    pub fn over(buffer: HostView<u8>, quarantined: bool) -> Self {
+        Self {
+            ptr: buffer.as_ptr().expose_provenance(),
+            size: buffer.len(),
+            buffer,
+            quarantined,
+        }
+    }
+}
+
 #[pymethods]
 impl Block {
     #[new]
     fn new(py: Python<'_>, ordinal: usize, size: usize, quarantined: bool) -> Result<Self> {
         let pool = &Gpu::get(py, ordinal)?.pool;
-        let mut buffer = py.detach(|| pool.alloc_dirty::<u8>(size.max(1)))?;
-        Ok(Self {
-            ptr: buffer.as_mut_ptr().expose_provenance(),
-            size: buffer.len(),
-            buffer,
-            quarantined,
-        })
+        let buffer = py.detach(|| pool.alloc_dirty::<u8>(size.max(1)))?;
+        Ok(Self::over(buffer.into(), quarantined))
     }
 
     unsafe fn __getbuffer__(
@@ -86,7 +92,7 @@ pub unsafe fn export(
 impl Drop for Block {
     fn drop(&mut self) {
         if self.quarantined {
-            quarantine(mem::take(&mut self.buffer));
+            quarantine(self.buffer.clone());
         }
     }
 }

@@ -7,8 +7,10 @@ use std::{mem, process};
 use pyo3::prelude::*;
 
 use crate::gpu::lock;
+use crate::soon;
 
-/// Objects that were let go of without the GIL.
+/// Objects that were let go of without the GIL. The main thread releases them soon, or else the
+/// next call does.
 ///
 /// PyO3 has such a list too, and empties it in the module's next call. That can be in a forked
 /// child, which would then free its parent's CUDA tensors.
@@ -60,7 +62,8 @@ impl Drop for Owners {
     fn drop(&mut self) {
         match lock(&self.object).take() {
             Some(object) if self.dropped.process == process::id() => {
-                lock(&self.dropped.objects).push(object)
+                lock(&self.dropped.objects).push(object);
+                soon::release_dropped();
             }
             object => mem::forget(object),
         }

@@ -73,6 +73,15 @@ class RealGpu:
             torch.cuda._sleep(int(seconds * 2e9))  # type: ignore[no-untyped-call]
             yield
 
+    def new_stream(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.cuda.stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
+
+    def cache_freed_memory(self) -> None:
+        """PyTorch does."""
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
     @contextlib.contextmanager
     def held_uploads(self, seconds: float) -> Iterator[None]:
         """Holds the stream on which a data loader uploads."""
@@ -102,6 +111,17 @@ class Current(NamedTuple):
         _native.order_streams(other.handle(), self.handle)
 
 
+class NewStream:
+    """What `torch.cuda.Stream` gives on the simulator."""
+
+    def __init__(self) -> None:
+        self._stream = _native.SimulatedStream()
+        self.handle = self._stream.handle
+
+    def wait_stream(self, other: Current) -> None:
+        _native.order_streams(other.handle, self.handle())
+
+
 class SimulatedGpu:
     """CPU tensors over the simulator's device memory pass for CUDA tensors."""
 
@@ -109,6 +129,7 @@ class SimulatedGpu:
         self._memory: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._stream: _native.SimulatedStream | None = None
         self._capturing, self._side = False, _native.SimulatedStream()
+        self._cache: list[_native.SimulatedMemory] | None = None
         replacements = {
             "resolve": lambda device: HOST if str(device) == "cpu" else 0,
             "gpu_of": lambda tensor: 0 if self.holds(tensor) else HOST,
@@ -122,7 +143,8 @@ class SimulatedGpu:
             monkeypatch.setattr(_cuda, name, replacement)
         monkeypatch.setattr(_frameworks, "is_capturing", lambda: self._capturing)
         monkeypatch.setattr(torch.cuda, "stream", self._on)
-        monkeypatch.setattr(torch.cuda, "current_stream", lambda gpu: Current(self._handle()))
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda gpu=0: Current(self._handle()))
+        monkeypatch.setattr(torch.cuda, "Stream", NewStream)
         monkeypatch.setattr(Tensor, "record_stream", lambda tensor, stream: None)
 
     def _handle(self) -> int:
@@ -139,7 +161,10 @@ class SimulatedGpu:
         like = torch.empty_like(tensor, device="cpu")
         if gpu == HOST:
             return like
-        memory = np.frombuffer(_native.SimulatedMemory(gpu, like.nbytes), np.uint8)
+        allocation = _native.SimulatedMemory(gpu, like.nbytes)
+        if self._cache is not None:
+            self._cache.append(allocation)
+        memory = np.frombuffer(allocation, np.uint8)
         self._memory[memory.ctypes.data] = memory
         storage = torch.from_numpy(memory).untyped_storage()
         return like.set_(storage, 0, like.shape, like.stride())
@@ -167,6 +192,19 @@ class SimulatedGpu:
             stream.hold()
             threading.Timer(seconds, stream.release).start()
             yield
+
+    def new_stream(self) -> contextlib.AbstractContextManager[Any]:
+        return self._on(_native.SimulatedStream())
+
+    def cache_freed_memory(self) -> None:
+        """Lets a tensor be dropped while its own stream still uses it, as PyTorch does.
+
+        Without this its memory is freed at once, and the simulator faults if that is in use.
+        """
+        self._cache = []
+
+    def synchronize(self) -> None:
+        _native.drain([])
 
     @contextlib.contextmanager
     def held_uploads(self, seconds: float) -> Iterator[None]:

@@ -105,13 +105,13 @@ def test_an_earlier_graph_writes_no_gradient_while_the_module_is_away(gpu, has_g
     assert len(seen) == 1 and all(p.grad.eq(1).all() for p in model.parameters())
 
 
-def is_interrupted(line, call):
-    """Raises `KeyboardInterrupt` before that many lines of the offloading code have run."""
+def is_interrupted(line, call, files=("_offload.py", "_modules.py")):
+    """Raises `KeyboardInterrupt` before that many lines of `files` have run."""
     lines = itertools.count()
 
     def trace(frame, event, _):
         file = frame.f_code.co_filename
-        if not file.endswith(("_offload.py", "_modules.py")):
+        if not file.endswith(files):
             return None
         # No signal can come between a `with` block and its `__exit__`, but a trace can.
         is_with = linecache.getline(file, frame.f_lineno).lstrip().startswith("with ")

@@ -63,11 +63,10 @@ def replace_views(modules: list[nn.Module], aliases: dict[int, Tensor]) -> None:
                 parameter.grad = aliases[id(parameter.grad)]
 
 
-def bring_back(module: nn.Module) -> None:
-    """Restores it if it is offloaded, since the result of that call may have been dropped."""
-    for tensor in (*module.parameters(), *module.buffers()):
-        if restore := vars(tensor).get(_RESTORE):
-            restore()
+def restorers(module: nn.Module) -> list[Callable[..., Any]]:
+    """The `restore` of each `offload` that has some of it, whose result may have been dropped."""
+    found = (vars(tensor).get(_RESTORE) for tensor in (*module.parameters(), *module.buffers()))
+    return list(dict.fromkeys(filter(None, found)))
 
 
 class Member:

@@ -4,15 +4,16 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Hashable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
 
 from cuda_pinned import _native
 from cuda_pinned._jobs import HOST
-from cuda_pinned.torch import _cuda, _modules, _tensors
+from cuda_pinned.torch import _cuda, _modules, _pending, _tensors
 from cuda_pinned.torch._nested import map_leaves, require_open
+from cuda_pinned.torch._pending import Pending
 from cuda_pinned.torch._tensors import Layout
 
 T = TypeVar("T")
@@ -45,6 +46,9 @@ class Offloaded(Generic[T]):
         self._absent: list[tuple[_modules.Member, _Away]] = []
         # The memory that some of those are back in, so that ties outlast an interruption.
         self._back: dict[_Bytes, Tensor] = {}
+        # The moves that have brought some of them back, and that may still be running.
+        self._uploads: list[_pending.Upload] = []
+        self._is_taken = False
 
     def _memories(self) -> list[_Bytes]:
         aways = (*self._loose, *(away for _, away in self._absent))
@@ -60,20 +64,51 @@ class Offloaded(Generic[T]):
         """The size of that as it is packed."""
         return sum(memory.packed.pinned_bytes for memory in self._memories() if memory.packed)
 
-    def restore(self) -> T:
+    @overload
+    def restore(self, *, async_op: Literal[False] = False) -> T: ...
+    @overload
+    def restore(self, *, async_op: Literal[True]) -> Pending[T]: ...
+    @overload
+    def restore(self, *, async_op: bool) -> T | Pending[T]: ...
+    def restore(self, *, async_op: bool = False) -> T | Pending[T]:
         """New tensors with the same bits, on the same GPUs and in the same containers.
 
         It runs on the current stream, has ended when it returns, and can be called again. A module
         comes back in place, once: a later call leaves it as it is.
+
+        With `async_op=True` it returns a `Pending` at once, whose `wait()` does not block the host.
         """
+        if async_op:
+            _pending.refuse_capture()
         made = {one: _cuda.empty([one.nbytes], torch.uint8, one.gpu) for one in self._memories()}
-        pieces = collections.defaultdict(list)
+        loose = {away: away.layout.over(made[away.memory]) for away in self._loose}
+        result: T = map_leaves(_Away, loose.__getitem__, self._outline)
+        pieces, owners = collections.defaultdict(list), collections.defaultdict(list)
         for memory, tensor in made.items():
             if memory.packed:
-                pieces[memory.gpu].append((memory.packed, _tensors.held(tensor)[1]))
+                owner, address = _tensors.held(tensor)
+                pieces[memory.gpu].append((memory.packed, address))
+                owners[memory.gpu].append(owner)
+        uploads = []
         for gpu, its_pieces in pieces.items():
-            _native.unpack((gpu, _cuda.stream(gpu), made, None), its_pieces)
+            job = (gpu, _cuda.stream(gpu), owners[gpu], None)
+            if async_op:
+                move = _native.start_unpack(job, its_pieces)
+                uploads.append(_pending.Upload(gpu, move, owners[gpu]))
+            else:
+                _native.unpack(job, its_pieces)
 
+        def finish() -> T:
+            if self._uploads:
+                _pending.order_again(self._uploads, result)
+            if self._absent:
+                self._uploads += uploads
+            self._bring_modules_back(made)
+            return result
+
+        return Pending(finish, uploads) if async_op else finish()
+
+    def _bring_modules_back(self, made: dict[_Bytes, Tensor]) -> None:
         # Each step can be repeated, and its record goes last, since Ctrl-C can come anywhere.
         while self._absent:
             member, away = self._absent[-1]
@@ -85,22 +120,18 @@ class Offloaded(Generic[T]):
             # A recurrent module then lays its weights out for cuDNN again.
             self._modules[-1]._apply(lambda tensor: tensor)  # type: ignore[no-untyped-call]
             self._modules.pop()
-        loose = {away: away.layout.over(made[away.memory]) for away in self._loose}
-        return map_leaves(_Away, loose.__getitem__, self._outline)  # type: ignore[no-any-return]
 
     def _take(self, modules: list[nn.Module], members: list[tuple[Tensor, _Away]]) -> None:
-        # A view would keep its base alive, whatever its `data` is.
-        aliases = {id(t): t.detach() for t, _ in members if t._is_view() and not t.requires_grad}
-        if aliases:
-            _modules.replace_views(modules, aliases)
-            members = [(aliases.get(id(tensor), tensor), away) for tensor, away in members]
+        """If it is interrupted, the modules are as they were, and it can be called again."""
         self._modules = modules
         self._absent = [(_modules.Member(tensor, self.restore), away) for tensor, away in members]
         before = [tensor.detach() for tensor, _ in members]
         try:
             for (member, away), data in zip(self._absent, before, strict=True):
                 member.leave(functools.partial(_cuda.empty, [0], data.dtype, away.memory.gpu))
+            self._is_taken = True
         except BaseException:
+            self._is_taken = False
             for (member, _), data in zip(self._absent, before, strict=True):
                 member.come_back(data.detach)
             raise
@@ -114,6 +145,7 @@ class _Survey:
         self.members: dict[int, tuple[Tensor, _Away]] = {}
         self.modules: list[nn.Module] = []
         self.sources: dict[Hashable, tuple[Tensor, _Bytes]] = {}
+        self._aliases: dict[int, Tensor] = {}
 
     def visit(self, leaf: Tensor | nn.Module) -> Any:
         if isinstance(leaf, Tensor):
@@ -135,8 +167,23 @@ class _Survey:
             known[id(tensor)] = tensor, _Away(memory, layout)
         return known[id(tensor)][1]
 
+    def members_without_views(self) -> list[tuple[Tensor, _Away]]:
+        """Gives the modules aliases for their views, which would keep their bases alive."""
+        for key, (tensor, _) in self.members.items():
+            if key not in self._aliases and tensor._is_view() and not tensor.requires_grad:
+                self._aliases[key] = tensor.detach()
+        if self._aliases:
+            _modules.replace_views(self.modules, self._aliases)
+        return [(self._aliases.get(key, one), away) for key, (one, away) in self.members.items()]
 
-def offload(tensors: T) -> Offloaded[T]:
+
+@overload
+def offload(tensors: T, *, async_op: Literal[False] = False) -> Offloaded[T]: ...
+@overload
+def offload(tensors: T, *, async_op: Literal[True]) -> Pending[Offloaded[T]]: ...
+@overload
+def offload(tensors: T, *, async_op: bool) -> Offloaded[T] | Pending[Offloaded[T]]: ...
+def offload(tensors: T, *, async_op: bool = False) -> Offloaded[T] | Pending[Offloaded[T]]:
     """Packs the GPU tensors in `tensors` into pinned memory, from which `restore()` gets them.
 
     `tensors` is a dense tensor, a module, or containers of them as for `to_cuda`; CPU tensors and
@@ -146,21 +193,46 @@ def offload(tensors: T) -> Offloaded[T]:
     It runs on the current stream, and has ended when it returns. The result does not refer to the
     GPU tensors, so drop them to free their memory. A module's memory is freed in place, and using
     that module raises `OffloadedError` until it is restored. A failed call changes nothing.
+
+    With `async_op=True` it returns a `Pending` at once. Its `wait()` blocks until all is packed,
+    and modules leave only then.
     """
     require_open(tensors, "offload")
+    if async_op:
+        _pending.refuse_capture()
     survey = _Survey()
     outline = map_leaves((Tensor, nn.Module), survey.visit, tensors)
+    result = Offloaded[T](outline, [away for _, away in survey.loose.values()])
     by_gpu = collections.defaultdict(list)
     for source, memory in survey.sources.values():
         if memory.nbytes:
             by_gpu[memory.gpu].append((source, memory))
+    moves = {}
     for gpu, group in by_gpu.items():
         wide = (torch.float32, torch.complex64)
         pieces = [(t.data_ptr(), t.nbytes, t.dtype in wide) for t, _ in group]
-        results = _native.pack((gpu, _cuda.stream(gpu), group, None), pieces)
-        for (_, memory), packed in zip(group, results, strict=True):
-            memory.packed = packed
+        job = (gpu, _cuda.stream(gpu), group, None)
+        if async_op:
+            moves[gpu] = _native.start_pack(job, pieces)
+        else:
+            _keep(group, _native.pack(job, pieces))
+    if not async_op:
+        result._take(survey.modules, survey.members_without_views())
+        return result
+    sources = _pending.Sources([one.detach() for one, _ in survey.loose.values()], survey.modules)
 
-    result = Offloaded[T](outline, [away for _, away in survey.loose.values()])
-    result._take(survey.modules, list(survey.members.values()))
-    return result
+    def finish() -> Offloaded[T]:
+        for gpu, move in moves.items():
+            _keep(by_gpu[gpu], move.results())
+            move.release()
+        if not result._is_taken:
+            sources.require_unchanged()
+            result._take(survey.modules, survey.members_without_views())
+        return result
+
+    return Pending(finish)
+
+
+def _keep(group: list[tuple[Tensor, _Bytes]], results: list[_native.Packed]) -> None:
+    for (_, memory), packed in zip(group, results, strict=True):
+        memory.packed = packed

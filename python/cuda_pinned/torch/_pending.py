@@ -1,0 +1,143 @@
+"""`Pending`, and what keeps a move that runs in the background from racing with the program."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from cuda_pinned import _frameworks, _native
+from cuda_pinned._errors import CaptureError, ChangedError, Error, OffloadedError, UnavailableError
+from cuda_pinned.torch import _cuda, _modules
+from cuda_pinned.torch._nested import map_leaves
+from cuda_pinned.torch._tensors import is_plain
+
+T = TypeVar("T")
+
+
+def refuse_capture() -> None:
+    if _frameworks.is_capturing():
+        raise CaptureError("a graph cannot hold a move with async_op=True; end the capture first")
+
+
+class Upload:
+    """A move that a stream can wait for, into `tensors` that were made on the current stream."""
+
+    def __init__(self, gpu: int, move: _native.Move, tensors: Sequence[Tensor]) -> None:
+        self.gpu, self._move = gpu, move
+        self._tensors, self._made_on = tensors, _cuda.stream(gpu)
+
+    def order(self) -> None:
+        """Puts the current stream behind it. PyTorch then reuses the tensors only after it."""
+        stream = _cuda.stream(self.gpu)
+        self._move.order(stream)
+        if stream != self._made_on:
+            current = torch.cuda.current_stream(self.gpu)
+            for tensor in self._tensors:
+                tensor.record_stream(current)
+
+    def end(self) -> None:
+        """Lets go of the tensors, after `order`. A later `order` covers this stream's work too."""
+        self._move.extend(_cuda.stream(self.gpu))
+        self._move.release()
+        self._tensors = ()
+
+
+def order_again(uploads: Sequence[Upload], result: Any) -> None:
+    """Makes a result that has been handed out ready for the current streams too."""
+    for upload in uploads:
+        upload.order()
+    streams = {upload.gpu: torch.cuda.current_stream(upload.gpu) for upload in uploads}
+
+    def record(leaf: Tensor | nn.Module) -> Any:
+        # A module may have left again since.
+        with contextlib.suppress(OffloadedError):
+            for tensor in [leaf] if isinstance(leaf, Tensor) else _modules.tensors_of(leaf):
+                if is_plain(tensor) and (gpu := _cuda.gpu_of(tensor)) in streams:
+                    tensor.record_stream(streams[gpu])
+        return leaf
+
+    if uploads:
+        map_leaves((Tensor, nn.Module), record, result)
+
+
+def _state(tensor: Tensor) -> tuple[int, int]:
+    """Its version and its address, where it has them."""
+    version = 0
+    try:
+        version = 0 if tensor.is_inference() else tensor._version
+        return version, tensor.data_ptr()
+    except RuntimeError:
+        return version, 0
+
+
+class Sources:
+    """Notices a change to some tensors, or to the tensors of some modules."""
+
+    def __init__(self, tensors: Sequence[Tensor], modules: Sequence[nn.Module]) -> None:
+        self._tensors, self._modules = tensors, modules
+        self._before = self._states()
+
+    def _states(self) -> list[tuple[int, int]]:
+        members = (tensor for module in self._modules for tensor in _modules.tensors_of(module))
+        return [*map(_state, self._tensors), *map(_state, members)]
+
+    def require_unchanged(self) -> None:
+        with contextlib.suppress(OffloadedError):
+            if self._states() == self._before:
+                return
+        raise ChangedError(
+            "a source was changed between the call and wait(), so the result could mix old and new "
+            "values; change it after wait(), or move a clone of it"
+        )
+
+
+class Pending(Generic[T]):
+    """A move that runs beside the current stream, after the work that was on it at the call.
+
+    Its sources, and this handle, can be dropped at any time. Dropping it gives the move up.
+    """
+
+    def __init__(self, finish: Callable[[], T], uploads: Sequence[Upload] = ()) -> None:
+        """`finish` runs behind `uploads`, and runs again if it is interrupted."""
+        self._finish: Callable[[], T] | None = finish
+        self._uploads = uploads
+        self._result: T
+        self._error: Error | None = None
+        self._lock, self._process = threading.RLock(), os.getpid()
+
+    def wait(self) -> T:
+        """The result, ready for the stream that is current now. Modules change in place here.
+
+        It can be called again, also after Ctrl-C, and then gives the same result or error. It
+        raises `ChangedError`, and changes nothing, if a source was changed since the call.
+        """
+        if self._process != os.getpid():
+            raise UnavailableError("a forked child cannot wait for a move of its parent")
+        refuse_capture()
+        with self._lock:
+            if self._finish is not None:
+                try:
+                    self._complete(self._finish)
+                except CaptureError:
+                    raise  # It concerns this stream, and not the move.
+                except Error as error:
+                    self._error, self._finish, self._uploads = error, None, ()
+            elif self._error is None:
+                order_again(self._uploads, self._result)
+            if self._error is None:
+                return self._result
+            # The frames that it came through would keep the move's memory.
+            self._error.__context__ = None
+            raise self._error.with_traceback(None)
+
+    def _complete(self, finish: Callable[[], T]) -> None:
+        for upload in self._uploads:
+            upload.order()
+        self._result = finish()
+        for upload in self._uploads:
+            upload.end()
+        self._finish = None
