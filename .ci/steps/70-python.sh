@@ -33,13 +33,13 @@ trap 'rm -rf "$scratch"' EXIT
 
 # The new environment holds the wheel alone, and sees the frameworks through a path file.
 packages() { "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))'; }
-cp -r python/tests "$scratch"
+cp -r --parents python/tests python/examples docs/python.md "$scratch"
 cd "$scratch" || exit
 for frameworks in "$oldest" "$tools"; do
     "$frameworks/bin/python" -m venv --clear --without-pip env
     packages "$frameworks" >"$(packages env)/frameworks.pth"
     env/bin/python -m pip install --quiet --no-index cuda_pinned-*-abi3-*.whl
-    env/bin/python -m pytest -q -rs tests
+    env/bin/python -m pytest -q -rs python/tests
 done
 
 # The last environment has mypy. PyO3 adds `__all__`, which the stub has no need to repeat.

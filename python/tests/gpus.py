@@ -112,7 +112,7 @@ class Current(NamedTuple):
 
 
 class NewStream:
-    """What `torch.cuda.Stream` gives on the simulator."""
+    """Stands in for `torch.cuda.Stream` on the simulator."""
 
     def __init__(self) -> None:
         self._stream = _native.SimulatedStream()
@@ -144,7 +144,6 @@ class SimulatedGpu:
         monkeypatch.setattr(_frameworks, "is_capturing", lambda: self._capturing)
         monkeypatch.setattr(torch.cuda, "stream", self._on)
         monkeypatch.setattr(torch.cuda, "current_stream", lambda gpu=0: Current(self._handle()))
-        monkeypatch.setattr(torch.cuda, "Stream", NewStream)
         monkeypatch.setattr(Tensor, "record_stream", lambda tensor, stream: None)
 
     def _handle(self) -> int:
