@@ -37,7 +37,13 @@ PARTS: dict[str, tuple[int, dict[str, float]]] = {
     "loop": (8, {"up": 1, "down": 1}),
     "busy": (1, {"up": 0.9, "down": 0.9}),
 }
-OF_PINNED = ("from_pretrained", "model.cuda()", "torch.load", "torch.load, new memory", "model.cpu()")
+OF_PINNED = (
+    "from_pretrained",
+    "model.cuda()",
+    "torch.load",
+    "torch.load, new memory",
+    "model.cpu()",
+)
 
 
 def together(workers: list[Worker], deadline: float) -> dict[str, Any]:

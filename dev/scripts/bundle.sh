@@ -32,7 +32,8 @@ while IFS= read -r executable; do
 done < <(sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' <<<"$artifacts")
 
 # The package as its wheel would install it, so that the other machine needs no pip.
-cp -r python/cuda_pinned python/tests bundle/python
+cp -r python/cuda_pinned python/examples python/tests bundle/python
+install -D -m 644 -t bundle/docs docs/python.md
 module=$(grep -o '[^"]*/libcuda_pinned_native\.so' <<<"$artifacts")
 strip -o bundle/python/cuda_pinned/_native.abi3.so "$module"
 preload=$(grep -o '[^"]*/libcuda_pinned_preload\.so' <<<"$artifacts")
@@ -43,7 +44,7 @@ preload/tests/build.sh bundle/preload
 rm -r bundle/preload/stand-in
 cp preload/tests/run.sh bundle/preload
 
-cp dev/peers/{peers,package,unchanged}{,_worker}.py bundle
+cp dev/peers/{peers,package,unchanged,overlap}{,_worker}.py bundle
 
 dev/scripts/build-candle.sh build --release --example compare
 strip -o bundle/candle-compare target/candle/release/examples/compare

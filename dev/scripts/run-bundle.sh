@@ -5,7 +5,7 @@
 #   run.sh suite 'bench@120:alloc --json'
 #
 # Steps: info, roundtrip, suite, examples, python, python-jax, preload, bench, peers, python-peers,
-# unchanged, stress, sanitizer; by default all. Each has a time limit, and a failed step does not
+# unchanged, overlap, stress, sanitizer; by default all. Each has a time limit, and a failed step does not
 # stop the rest.
 # If OUT names a folder, logs and JSON files go there. The Python steps and peers run in $PYTHON, or
 # else in python3, and need pytest, NumPy, PyTorch, safetensors and CuPy; python-jax needs JAX.
@@ -41,7 +41,7 @@ attempt() {
     summary+=("$(printf '%-28s %4d s  %s' "$name" $((SECONDS - start)) "$result")")
 }
 
-(($#)) || set -- info roundtrip suite examples python python-jax preload bench peers python-peers unchanged stress sanitizer
+(($#)) || set -- info roundtrip suite examples python python-jax preload bench peers python-peers unchanged overlap stress sanitizer
 for request; do
     head=${request%%:*}
     step=${head%%@*}
@@ -91,9 +91,9 @@ for request; do
         attempt python-peers "${limit:-300}" "${python[@]}" "$here/package.py" \
             --output "${OUT:-.}/python-peers.json" "${arguments[@]}"
         ;;
-    unchanged)
-        attempt unchanged "${limit:-210}" "${python[@]}" "$here/unchanged.py" \
-            --output "${OUT:-.}/unchanged.json" "${arguments[@]}"
+    unchanged | overlap)
+        attempt "$step" "${limit:-210}" "${python[@]}" "$here/$step.py" \
+            --output "${OUT:-.}/$step.json" "${arguments[@]}"
         ;;
     peers)
         attempt peers "${limit:-140}" "${PYTHON:-python3}" -B "$here/peers.py" \
