@@ -65,9 +65,6 @@ tuning! {
     /// A job with this many workers demotes cache lines. That halves each thread's speed, and
     /// spares the GPU going to memory or to a core for them.
     demoting_workers = if can_demote() { 8 } else { usize::MAX };
-    /// From this size until it is long, an upload demotes only half of its tasks. Its CPUs then
-    /// get ahead of the bus sooner: 6 to 50 MB went up 7% faster.
-    least_mixed = 4 * MIB;
     /// A download stops demoting once its threads have been behind the bus for this many chunks in
     /// a row, which is more than one stall lines up. Slow cores cannot afford to demote.
     lagging_chunks = 16;
@@ -112,11 +109,6 @@ impl Tuning {
             Direction::Down => chunk,
         };
         (copy / TASKS).max(self.least_task).max(1)
-    }
-
-    /// See `least_mixed`.
-    pub fn streams_half(&self, total: usize) -> bool {
-        (self.least_mixed..self.long_job).contains(&total)
     }
 
     pub fn copier(&self, direction: Direction, workers: usize) -> Copier {

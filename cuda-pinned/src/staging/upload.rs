@@ -215,11 +215,7 @@ unsafe fn fill<'env>(
         return TaskGroupId::default();
     }
     let (device, sources, outlines) = (pipeline.stager.device(), hosts.sources, hosts.outlines);
-    let (runtime, tuning, copier) = (device.runtime(), &pipeline.stager.tuning, pipeline.copier());
-    let copiers = match tuning.streams_half(pipeline.tally.total) {
-        true => [tuning.copier(Direction::Up, 0), copier],
-        false => [copier; 2],
-    };
+    let (runtime, copier) = (device.runtime(), pipeline.copier());
     let mut handle = |piece: usize| match (&sources[piece].host, &mut hosts.reopened) {
         (&Source::File(file, rows), Some(reopened)) if rows.is_contiguous() => {
             Handle::Direct(reopened.get(file, || {
@@ -243,7 +239,6 @@ unsafe fn fill<'env>(
     let handles = Vec::from_iter(chunk.segments.iter().map(|segment| handle(segment.piece)));
     pipeline.share_out(chunk, move |chunk, index, part| {
         let piece = (&outlines[part.piece], &handles[index]);
-        let copier = copiers[part.in_block / chunk.shares.step / 2 % 2];
         // SAFETY: parts share no page, an element belongs to the part that it starts in, and the
         // caller keeps the block and vouches for the source.
         let loaded = unsafe {
