@@ -102,10 +102,12 @@ for request; do
     sanitizer)
         # Calls that fail on purpose are not memory errors. A bare "fault" would match "default".
         # The tool's own memory does not stay flat, and it hangs if random threads end in turn.
+        # After the 120 forks of one case, which calls no CUDA, the next two children never ran.
         attempt sanitizer "${limit:-600}" env CUDA_PINNED_UNDER_SANITIZER=1 CUDA_PINNED_RANDOM_THREADS=1 \
             "$(command -v compute-sanitizer || echo "${CUDA_PATH:-/usr/local/cuda}/bin/compute-sanitizer")" \
             --error-exitcode 1 --target-processes all --report-api-errors no \
-            "$here/suite" --skip sim:: --skip _fault --skip ::fault --skip stays_flat "${arguments[@]}"
+            "$here/suite" --skip sim:: --skip _fault --skip ::fault --skip stays_flat \
+            --skip forked_during_the_first_call "${arguments[@]}"
         ;;
     packaged)
         for program in from-packages from-git cuda-pinned; do
