@@ -33,6 +33,7 @@
 //! | Reuse it within a limit | [`Pool`] |
 //! | [Share it between processes](manual::sharing) | [`SharedMemory`], [`SharedPool`] |
 //! | Move ordinary memory, or [load a file](manual::staging#loading-a-file) | [`Stager`], [`Ring`] |
+//! | [Await a copy of ordinary memory](manual::staging#in-async-code) | [`Stager::upload_async`] |
 //! | Move thousands of small pieces | [`gather`] |
 //! | Copy or sample pitched images | [`image`] |
 //! | Use another library's handles | [`Stream::from_raw`], [`DeviceView::from_raw`] |
