@@ -74,6 +74,7 @@ fn main() -> std::process::ExitCode {
         safetensors::damage::cases,
         safetensors::folders::cases,
         staging::cases,
+        staging::cancelling::cases,
         #[cfg(target_os = "linux")]
         staging::checkpoints::cases,
         staging::files::cases,

@@ -84,6 +84,12 @@ impl ViewHold {
             views: counts.then(Arc::default),
         }
     }
+
+    /// One that does not count among the views.
+    pub(super) fn for_work(&self) -> Self {
+        let (memory, views) = (Arc::clone(&self.memory), None);
+        Self { memory, views }
+    }
 }
 
 impl Drop for ViewHold {

@@ -147,9 +147,17 @@ impl<T> DeviceView<T> {
         Ok(self.part(range.start * size_of::<T>(), range.len()))
     }
 
-    /// The same memory, as bytes that may be padding.
-    pub(crate) fn as_uninit_bytes(&self) -> DeviceView<MaybeUninit<u8>> {
-        self.part(0, self.len * size_of::<T>())
+    /// The same memory, as bytes that may be padding, for work that a background thread ends.
+    ///
+    /// It holds the memory as work in flight does. Stream-ordered memory whose last view went in
+    /// the background would stay until the next call on its stream.
+    pub(crate) fn bytes_for_work(&self) -> DeviceView<MaybeUninit<u8>> {
+        DeviceView {
+            hold: self.hold.for_work(),
+            address: self.address,
+            len: self.len * size_of::<T>(),
+            element: PhantomData,
+        }
     }
 
     /// Allows downloads of elements that are not [`Pod`], such as another crate's types.

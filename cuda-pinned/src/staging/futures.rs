@@ -50,6 +50,9 @@ impl<B> Copying<B> {
 /// Dropping it cancels it, and never blocks. A copy that has begun goes on for a few milliseconds,
 /// and may leave its destination partly written. Both sides stay alive until it has stopped, and a
 /// background thread then drops them.
+///
+/// So a cancelled upload can still write over what later work on your streams puts in its
+/// destination. A later [`upload_async`](Stager::upload_async) to that memory lands after it.
 #[must_use = "dropping it cancels the copy"]
 pub struct Staging<B: Send + 'static> {
     device: Device,
@@ -114,6 +117,8 @@ impl Stager {
     /// They come from the future, with the owner: those of [`upload`](Self::upload), and
     /// the system's if it refuses a thread. Device memory that is borrowed from another
     /// library is an [`ErrorKind::InvalidArgument`], since the copy could outlive it.
+    /// In a forked child, a copy that the parent started gives [`ErrorKind::Forked`], and may
+    /// leak its owner.
     ///
     /// # Aborts
     /// As [`upload`](Self::upload), if the source is pinned.
@@ -159,7 +164,7 @@ impl Stager {
         memory: impl Bind<T>,
     ) -> Staging<B> {
         let job = match self.keep_past_the_gate(stream, host.len(), &memory) {
-            Err(error) => Background::refused(error, Copying { copy: None, owner }),
+            Err(error) => Background::refused(stream, error, Copying { copy: None, owner }),
             Ok(view) => {
                 // SAFETY: the caller's promise. The owner is left alone until the copy is given up.
                 let copy = Some(unsafe { OwnedCopy::new(self, direction, host, view) });

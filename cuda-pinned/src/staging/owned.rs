@@ -40,7 +40,7 @@ impl OwnedCopy {
             stager: stager.clone(),
             direction,
             host: host.expose_provenance(),
-            device: device.as_uninit_bytes(),
+            device: device.bytes_for_work(),
             done: 0,
             step: step.next_multiple_of(size_of::<T>().max(1)),
         }

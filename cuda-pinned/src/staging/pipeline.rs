@@ -28,7 +28,7 @@ const PINNED_STEP: usize = 64 << 20;
 const SLOW_CHUNK: usize = 1 << 20;
 
 /// A job with this many pieces is worth loading the gather kernel for.
-const MANY_PIECES: usize = 128;
+pub(super) const MANY_PIECES: usize = 128;
 
 /// A job whose device memory is bound, without the host's side of its pieces.
 pub(super) struct BoundJob<'a, 'w> {

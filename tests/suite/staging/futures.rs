@@ -31,14 +31,15 @@ cases![
     sim(a_long_copy_lets_a_short_one_by),
     sim(a_failure_says_how_far_it_got),
     sim(short_copies_go_together_and_outlive_a_failure_of_that),
+    sim(a_crowd_of_short_copies_needs_no_kernel),
     sim(without_threads_the_owner_comes_back),
     sim(memory_of_another_device_is_refused).machine(|| Sim::builder().devices(2)),
 ];
 
 /// Tells of its end.
-struct Body<T>(
-    Vec<T>,
-    #[expect(dead_code, reason = "it is for its drop")] OnDrop<'static>,
+pub struct Body<T>(
+    pub Vec<T>,
+    #[expect(dead_code, reason = "it is for its drop")] pub OnDrop<'static>,
 );
 
 impl<T> AsRef<[T]> for Body<T> {
@@ -234,7 +235,7 @@ fn waiting_copies_hold_no_thread_and_no_block(rig: &Rig) -> Outcome {
 }
 
 /// A stager whose steps are 32 KiB, and a thousand of those.
-fn long_job(rig: &Rig) -> cuda_pinned::Result<(Stager, Stream, DeviceBuf<u8>)> {
+pub fn long_job(rig: &Rig) -> cuda_pinned::Result<(Stager, Stream, DeviceBuf<u8>)> {
     let (gpu, builder) = (rig.device(), Stager::builder(rig.device()));
     let stager = builder.pinned_bytes(16 * KIB).build()?;
     Ok((stager, Stream::new(gpu)?, DeviceBuf::zeroed(gpu, 32 * MIB)?))
@@ -273,31 +274,45 @@ fn a_failure_says_how_far_it_got(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+/// Has the uploads of `start` wait for their turns together, until the flag is raised.
+fn all_in_the_queue<T>(
+    rig: &Rig,
+    stager: &Stager,
+    stream: &Stream,
+    start: impl FnOnce() -> T,
+) -> Result<(T, Flag), Box<dyn std::error::Error>> {
+    let nothing = DeviceBuf::<u8>::zeroed(rig.device(), 0)?;
+    // The runner stays in this waker until all the others are in its queue.
+    let (entered, queued, hold) = (Flag::default(), Flag::default(), rig.hold(stream)?);
+    let flags = (entered.clone(), queued.clone());
+    let stay = waker(move || {
+        flags.0.raise();
+        eventually(|| flags.1.is_raised());
+    });
+    let mut gatekeeper = stager.upload_async(stream, [], &nothing);
+    assert!(is_pending(&mut gatekeeper, &stay));
+    hold.release();
+    eventually(|| entered.is_raised());
+    let hold = rig.hold(stream)?;
+    let uploads = start();
+    let (mut behind_them, woken) = (stream.record()?.into_future(), Flag::default());
+    assert!(is_pending(&mut behind_them, &woken.waker()));
+    hold.release();
+    eventually(|| woken.is_raised());
+    Ok((uploads, queued))
+}
+
 fn short_copies_go_together_and_outlive_a_failure_of_that(rig: &Rig) -> Outcome {
     let ((stager, stream), (other, _)) = (small(rig)?, small(rig)?);
     let dev = DeviceBuf::<u32>::zeroed(rig.device(), 20 * LEN)?;
     for (seed, fails) in [(1, false), (2, true)] {
         let source = data::random(dev.len(), seed);
         let part = |n: usize| dev.slice(n * LEN..(n + 1) * LEN).unwrap();
-        // The runner stays in this waker until all the others are in its queue.
-        let (entered, queued, hold) = (Flag::default(), Flag::default(), rig.hold(&stream)?);
-        let flags = (entered.clone(), queued.clone());
-        let stay = waker(move || {
-            flags.0.raise();
-            eventually(|| flags.1.is_raised());
-        });
-        let mut gatekeeper = stager.upload_async(&stream, values(), part(0));
-        assert!(is_pending(&mut gatekeeper, &stay));
-        hold.release();
-        eventually(|| entered.is_raised());
-        let hold = rig.hold(&stream)?;
-        let uploads = Vec::from_iter(source.chunks(LEN).enumerate().map(|(n, body)| {
-            [&stager, &other][n / 15].upload_async(&stream, body.to_vec(), part(n))
-        }));
-        let (mut behind_them, woken) = (stream.record()?.into_future(), Flag::default());
-        assert!(is_pending(&mut behind_them, &woken.waker()));
-        hold.release();
-        eventually(|| woken.is_raised());
+        let (uploads, queued) = all_in_the_queue(rig, &stager, &stream, || {
+            Vec::from_iter(source.chunks(LEN).enumerate().map(|(n, body)| {
+                [&stager, &other][n / 15].upload_async(&stream, body.to_vec(), part(n))
+            }))
+        })?;
         let failure = fails.then(|| sim(rig).inject(Failure::of("cudaMemcpyAsync").nth(3)));
         queued.raise();
         for (upload, body) in uploads.into_iter().zip(source.chunks(LEN)) {
@@ -307,6 +322,21 @@ fn short_copies_go_together_and_outlive_a_failure_of_that(rig: &Rig) -> Outcome 
         data::compare(&read(&stream, &dev)?, &source)?;
     }
     Ok(())
+}
+
+/// Loading one can wait for every kernel on the device, and running it for a free multiprocessor.
+fn a_crowd_of_short_copies_needs_no_kernel(rig: &Rig) -> Outcome {
+    let ((stager, stream), source) = (small(rig)?, values());
+    let dev = DeviceBuf::zeroed(rig.device(), LEN)?;
+    let start = |n: usize| stager.upload_async(&stream, [source[n]], dev.slice(n..=n).unwrap());
+    let start_all = || Vec::from_iter((0..LEN).map(start));
+    let (uploads, queued) = all_in_the_queue(rig, &stager, &stream, start_all)?;
+    queued.raise();
+    for upload in uploads {
+        block_on(upload)?;
+    }
+    assert_eq!(sim(rig).calls("cuModuleLoadData"), 0);
+    Ok(data::compare(&read(&stream, &dev)?, &source)?)
 }
 
 fn without_threads_the_owner_comes_back(rig: &Rig) -> Outcome {

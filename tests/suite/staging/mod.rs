@@ -1,5 +1,6 @@
 //! Ordinary memory through the stager: results, stream order and failures.
 
+pub mod cancelling;
 #[cfg(target_os = "linux")]
 pub mod checkpoints;
 pub mod files;

@@ -17,6 +17,7 @@ use job::Job;
 use runner::Runner;
 
 use super::owned::OwnedCopy;
+use crate::device::Device;
 use crate::error::{Error, Failed, Result, with_retries};
 use crate::runtime::Direction;
 use crate::trace::impl_debug;
@@ -46,7 +47,7 @@ type Ending<S> = Result<(S, Event), Failed<S>>;
 
 enum Handle<S> {
     Started(Arc<Job<S>>, TaskWait),
-    Refused(Failed<S>),
+    Refused(Device, Failed<S>),
     Spent,
 }
 
@@ -70,7 +71,7 @@ impl<S: Steps> Background<S> {
     pub(crate) fn start(after: &Stream, direction: Direction, steps: S) -> Self {
         let gate = match with_retries(|| after.mark(&after.enter()?, false)) {
             Ok(gate) => gate,
-            Err(error) => return Self::refused(error, steps),
+            Err(error) => return Self::refused(after, error, steps),
         };
         let job = Arc::new(Job::new(after.device(), direction, gate, steps));
         let (waker, mut watch) = (Waker::from(Arc::clone(&job)), TaskWait::default());
@@ -81,8 +82,9 @@ impl<S: Steps> Background<S> {
         Self(Handle::Started(job, watch))
     }
 
-    pub(crate) fn refused(error: Error, steps: S) -> Self {
-        Self(Handle::Refused(Failed::returning(error, steps)))
+    pub(crate) fn refused(after: &Stream, error: Error, steps: S) -> Self {
+        let failed = Failed::returning(error, steps);
+        Self(Handle::Refused(after.device().clone(), failed))
     }
 
     /// Waits for at most `time`, and says whether [`wait`](Self::wait) would return at once.
@@ -109,7 +111,7 @@ impl<S: Steps> Background<S> {
         };
         match std::mem::replace(&mut self.0, Handle::Spent) {
             Handle::Started(job, watch) => let_go(job, watch),
-            Handle::Refused(failed) => return Some(Err(failed)),
+            Handle::Refused(_, failed) => return Some(Err(failed)),
             Handle::Spent => panic!("the job has given its result already"),
         }
         ending
@@ -136,8 +138,10 @@ impl<S: Steps> Future for Background<S> {
 
 impl<S: Steps> Drop for Background<S> {
     fn drop(&mut self) {
-        if let Handle::Started(job, watch) = std::mem::replace(&mut self.0, Handle::Spent) {
-            let_go(job, watch);
+        match std::mem::replace(&mut self.0, Handle::Spent) {
+            Handle::Started(job, watch) => let_go(job, watch),
+            Handle::Refused(device, failed) => device.drop_elsewhere(failed),
+            Handle::Spent => {}
         }
     }
 }

@@ -15,14 +15,16 @@ use crate::os::process::unless_exiting;
 use crate::os::team::Cpus;
 use crate::runtime::Direction;
 use crate::staging::owned::OwnedCopy;
+use crate::staging::pipeline::MANY_PIECES;
 use crate::sync::unpoisoned;
 use crate::transfer::Stream;
 
 /// How long an idle runner waits for more before it ends.
 const LINGER: Duration = Duration::from_millis(200);
 
-/// The most jobs in one round, so that the earliest does not wait long for the others.
-const MOST_JOBS: usize = 256;
+/// The most jobs in one round, so that the earliest does not wait long for the others. More would
+/// go by the gather kernel, and loading that can wait for every kernel that is running.
+const MOST_JOBS: usize = MANY_PIECES - 1;
 
 #[derive(Default)]
 struct Queue {
@@ -73,7 +75,7 @@ impl Runner {
 
     fn run(&self, device: &Device) {
         let (mut stream, mut again) = (None, Vec::new());
-        while let Some(mut turns) = self.next_round(again) {
+        while let Some(mut turns) = self.next_round(again, stream.as_ref()) {
             let round = || match &mut stream {
                 Some(stream) => finish(&mut turns, Ok(stream)),
                 none => finish(
@@ -91,11 +93,21 @@ impl Runner {
 
     /// Puts `again` behind the others, and takes about a step's worth of jobs. `None` if none has
     /// come for a while, and the thread is to end.
-    fn next_round(&self, again: Vec<Arc<dyn Queued>>) -> Option<Vec<Box<dyn Turn>>> {
+    fn next_round(
+        &self,
+        again: Vec<Arc<dyn Queued>>,
+        stream: Option<&Stream>,
+    ) -> Option<Vec<Box<dyn Turn>>> {
         let mut queue = unpoisoned(self.queue.lock());
         queue.jobs.extend(again);
         let is_empty = |queue: &mut Queue| queue.jobs.is_empty();
         let (mut queue, _) = unpoisoned(self.added.wait_timeout_while(queue, LINGER, is_empty));
+        if let Some(stream) = stream.filter(|_| queue.jobs.is_empty()) {
+            // The next thread has another stream, which could overtake a cancelled job's copies.
+            drop(queue);
+            unless_exiting(|| stream.drain());
+            queue = unpoisoned(self.queue.lock());
+        }
         if queue.jobs.is_empty() {
             queue.has_thread = false;
             return None;
