@@ -83,6 +83,8 @@ fn main() -> std::process::ExitCode {
         staging::jobs::cases,
         #[cfg(target_os = "linux")]
         staging::linux::cases,
+        #[cfg(target_os = "linux")]
+        staging::process::cases,
         staging::ring::cases,
         staging::rows::cases,
         staging::sharing::cases,

@@ -11,6 +11,8 @@ pub mod futures;
 pub mod jobs;
 #[cfg(target_os = "linux")]
 pub mod linux;
+#[cfg(target_os = "linux")]
+pub mod process;
 pub mod ring;
 pub mod rows;
 pub mod sharing;
