@@ -77,7 +77,7 @@ impl Lease {
         }
     }
 
-    /// From now on, no pin that holds `address` goes. It waits out one that is going.
+    /// From now on, no pin that holds `address` goes. It waits out one that is coming or going.
     pub fn add(&mut self, address: usize) {
         let leases = &self.device.backend().leases;
         let is_closed = |state: &mut State| state.closed.iter().any(|r| r.contains(&address));
@@ -134,19 +134,18 @@ impl Leases {
     ///
     /// Left open, the range might never fall quiet. Kept closed, it might hold up a thread that a
     /// lessee is waiting for. So it is closed for a while, and each time for twice as long.
-    pub fn vacate(&self, range: Range<usize>) -> Result<Vacated<'_>> {
+    pub fn vacate(&self, range: Range<usize>) -> Result<Closed<'_>> {
         let mut patience = LONGEST_SLEEP;
         loop {
             for lessee in self.within(&range) {
                 lessee.wait_until_finished()?;
             }
-            unpoisoned(self.state.lock()).closed.push(range.clone());
-            let vacated = Vacated(self, range.clone());
+            let closed = self.close(range.clone());
             let (mut late, mut backoff) = (self.within(&range), Backoff::new());
             loop {
                 while late.pop_if(|lessee| lessee.has_finished()).is_some() {}
                 if late.is_empty() {
-                    return Ok(vacated);
+                    return Ok(closed);
                 } else if backoff.waited() > patience {
                     break;
                 }
@@ -154,6 +153,12 @@ impl Leases {
             }
             patience = patience.saturating_mul(2);
         }
+    }
+
+    /// Keeps new leases within `range` waiting while the result lives.
+    pub fn close(&self, range: Range<usize>) -> Closed<'_> {
+        unpoisoned(self.state.lock()).closed.push(range.clone());
+        Closed(self, range)
     }
 
     fn within(&self, range: &Range<usize>) -> Vec<Arc<Lessee>> {
@@ -164,14 +169,35 @@ impl Leases {
 }
 
 /// A range in which no lease can be taken.
-pub(crate) struct Vacated<'a>(&'a Leases, Range<usize>);
+pub(crate) struct Closed<'a>(&'a Leases, Range<usize>);
 
-impl Drop for Vacated<'_> {
+impl Drop for Closed<'_> {
     fn drop(&mut self) {
         let mut state = unpoisoned(self.0.state.lock());
         if let Some(at) = state.closed.iter().position(|range| *range == self.1) {
             state.closed.swap_remove(at);
         }
         self.0.reopened.notify_all();
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_second_look_waits_for_a_range_that_was_closed_since_the_lease() {
+        let device = crate::sim::Sim::new().device(0).unwrap();
+        let mut lease = Lease::new(&device);
+        lease.add(100);
+        let closed = device.backend().leases.close(50..150);
+        lease.add(150);
+        let looking = thread::spawn(move || lease.add(100));
+        thread::sleep(Duration::from_millis(30));
+        assert!(!looking.is_finished());
+        drop(closed);
+        looking.join().unwrap();
     }
 }

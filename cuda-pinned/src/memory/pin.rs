@@ -31,6 +31,8 @@ impl Pin {
         let read_only = shared || flags.contains(RegisterFlags::READ_ONLY);
         let began = Instant::now();
         let cuda = device.enter()?;
+        // Other threads may be about to read it, and must not find a pin that is half made.
+        let closed = shared.then(|| device.backend().leases.close(start..start + bytes));
         let mut register = |as_read_only| {
             flags.set(RegisterFlags::READ_ONLY, as_read_only);
             // SAFETY: the caller keeps the range mapped.
@@ -60,7 +62,7 @@ impl Pin {
             )
         };
         let pin = Self::list(device, region, false);
-        drop(cuda);
+        drop((closed, cuda));
         Ok(pin.announced(began))
     }
 

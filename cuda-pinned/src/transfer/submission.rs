@@ -178,7 +178,13 @@ impl<'a> Submission<'a> {
         direction: Direction,
     ) -> Result<Option<Pinned>> {
         let region = self.host(address, direction)?;
-        self.cuda()?.pin_at(address, region.as_deref())
+        let pin = self.cuda()?.pin_at(address, region.as_deref())?;
+        if region.is_none() && pin.is_some() {
+            // The driver shows a pin before the call that makes it has returned. If that is another
+            // thread's call of ours, this waits for it.
+            self.host(address, direction)?;
+        }
+        Ok(pin)
     }
 
     /// As [`pin_at`](Self::pin_at), for a range that a kernel must reach. It is not empty.
