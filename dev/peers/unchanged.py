@@ -12,6 +12,7 @@ import json
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from package import Worker, verdict
 LAUNCHERS = {"plain": [], "ours": [sys.executable, "-m", "cuda_pinned.run"]}
 # For each part its processes, and each figure's target: of a pinned copy, or else of the plain run.
 PARTS: dict[str, tuple[int, dict[str, float]]] = {
-    "passed_on": (1, {"small": 0.97, "pinned, 1 MiB": 0.97, "pinned": 0.97}),
+    "passed_on": (3, {"small": 0.97, "pinned, 1 MiB": 0.97, "pinned": 0.97}),
     "model": (
         1,
         {
@@ -55,7 +56,28 @@ def together(workers: list[Worker], deadline: float) -> dict[str, Any]:
         worker.stop()
     if failed := next((answer for answer in answers if "error" in answer), None):
         return failed
-    return {name: [sum(one[name][i] for one in answers) for i in (0, 1)] for name in answers[0]}
+    return {name: [sum(one[name][i] for one in answers) for i in range(3)] for name in answers[0]}
+
+
+def in_turns(crews: list[list[Worker]], deadline: float) -> list[dict[str, Any]]:
+    """The best of each crew, whose processes run one at a time and alternate with the other's.
+
+    A small copy's time can differ by a fifth from one process to the next.
+    """
+    rounds = [[together([one], deadline) for one in pair] for pair in zip(*crews, strict=True)]
+
+    def best(answers: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        if failed := next((answer for answer in answers if "error" in answer), None):
+            return failed
+        turns = {name: [one[name] for one in answers] for name in answers[0]}
+        return {name: [*max(its)[:2], min(one[2] for one in its)] for name, its in turns.items()}
+
+    return [best(answers) for answers in zip(*rounds, strict=True)]
+
+
+def describe(figures: list[float]) -> str:
+    best, cpu, worst = figures
+    return f"{best:.3g} GB/s (worst {worst:.3g}) and {cpu:.2f} CPU s"
 
 
 def main() -> int:
@@ -81,7 +103,11 @@ def main() -> int:
             print(ready[0].get("about", "no GPU was opened"))
             together([writer], deadline)
             for part, (_, targets) in PARTS.items():
-                plain, ours = results[part] = [together(crew, deadline) for crew in crews[part]]
+                plain, ours = results[part] = (
+                    in_turns(crews[part], deadline)
+                    if part == "passed_on"
+                    else [together(crew, deadline) for crew in crews[part]]
+                )
                 if error := plain.get("error") or ours.get("error"):
                     print(f"{part}: FAILED: {error}", flush=True)
                     failed = True
@@ -89,8 +115,7 @@ def main() -> int:
                 for name, target in targets.items():
                     base = results["passed_on"][0]["pinned"] if name in OF_PINNED else plain[name]
                     print(
-                        f"{part}, {name}: {ours[name][0]:.3g} GB/s and {ours[name][1]:.2f} CPU s, "
-                        f"plain {plain[name][0]:.3g} and {plain[name][1]:.2f}; "
+                        f"{part}, {name}: {describe(ours[name])}, plain {describe(plain[name])}; "
                         f"of {'pinned' if name in OF_PINNED else 'plain'} "
                         f"{verdict(ours[name][0] / base[0], target)}",
                         flush=True,

@@ -11,18 +11,20 @@ from typing import Any
 
 import torch
 
-# For each kind of work, GB/s and CPU seconds.
-figures: dict[str, tuple[float, float]] = {}
+# For each kind of work, the GB/s and CPU seconds of its best turn, and the GB/s of its worst.
+figures: dict[str, tuple[float, float, float]] = {}
 
 
 def timed(name: str, size: int, work: Callable[[], Any]) -> Any:
-    """Keeps the best of the turns that have this name."""
+    """Keeps the best and the worst of the turns that have this name."""
     torch.cuda.synchronize()
     start, cpu = time.perf_counter(), time.process_time()
     result = work()
     torch.cuda.synchronize()
-    turn = size / (time.perf_counter() - start) / 1e9, time.process_time() - cpu
-    figures[name] = max(turn, figures.get(name, turn))
+    speed = size / (time.perf_counter() - start) / 1e9
+    turn = speed, time.process_time() - cpu, speed
+    before = figures.get(name, turn)
+    figures[name] = *max(turn, before)[:2], min(speed, before[2])
     return result
 
 
@@ -123,7 +125,8 @@ def loop(_: Path) -> None:
             row, count = host[count % 16], count + 1
             _copy = there.copy_(row) if way == "up" else row.copy_(there)
         require_equal([row], [there])
-        figures[way] = count * there.nbytes / took / 1e9, time.process_time() - cpu
+        speed = count * there.nbytes / took / 1e9
+        figures[way] = speed, time.process_time() - cpu, speed
 
 
 def busy(folder: Path) -> None:
