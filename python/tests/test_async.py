@@ -85,6 +85,16 @@ def made(gpu, monkeypatch):
     return memories
 
 
+@pytest.fixture
+def records(gpu, monkeypatch):
+    """Each address and stream that PyTorch's allocator is told of."""
+    told, record = [], Tensor.record_stream
+    monkeypatch.setattr(
+        Tensor, "record_stream", lambda t, s: (told.append((t.data_ptr(), s)), record(t, s))
+    )
+    return told
+
+
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 def test_each_dtype_and_layout_gives_the_blocking_calls_result(gpu, view):
     wholes = [noise(2, 3, 4, 5, dtype=dtype) for dtype in DTYPES[:-1]]
@@ -163,23 +173,40 @@ def test_each_wait_orders_the_stream_that_is_current_then(gpu, kind):
 
 @pytest.mark.parametrize("kind", UPLOADS)
 @pytest.mark.parametrize("waited_before", [False, True])
-def test_a_result_is_not_reused_under_another_stream(gpu, monkeypatch, kind, waited_before):
+def test_a_result_is_not_reused_under_another_stream(gpu, records, kind, waited_before):
     gpu.cache_freed_memory()
-    values, recorded, record = noise(5000), [], Tensor.record_stream
-    monkeypatch.setattr(
-        Tensor, "record_stream", lambda t, s: (recorded.append(t.data_ptr()), record(t, s))
-    )
+    values = noise(5000)
     seen, pending = gpu.put(torch.zeros(5000)), start(kind, source_for(gpu, kind, values))
     if waited_before:
         pending.wait()
     with gpu.held_stream():
         result = pending.wait()
         gpu.copy_later(seen, result)
-    assert recorded == [result.data_ptr()]
+    assert [address for address, _ in records] == [result.data_ptr()]
     del pending, result
     others = [gpu.put(torch.zeros(5000)) for _ in range(8)]
     gpu.synchronize()
     assert same(seen, values) and not any(one.cpu().any() for one in others)
+
+
+@pytest.mark.parametrize("kind", ["to_cpu", "offload"])
+def test_a_module_that_leaves_is_not_reused_under_the_streams_that_ran_it(gpu, records, kind):
+    model = cpt.to_cuda(nn.Linear(4, 4))
+    address = model.weight.data_ptr()
+    with gpu.new_stream():
+        pending, streams = start(kind, model), [torch.cuda.current_stream()]
+        with gpu.new_stream():
+            pending.wait()
+            streams.append(torch.cuda.current_stream())
+    assert all((address, stream) in records for stream in streams)
+
+
+def test_a_tensor_that_is_there_already_is_not_reused_under_the_stream_that_waits(gpu, records):
+    on_gpu = gpu.put(torch.zeros(50))
+    pending = cpt.to_cuda([on_gpu, noise(50)], async_op=True)
+    with gpu.new_stream():
+        arrived(gpu, pending)
+        assert (on_gpu.data_ptr(), torch.cuda.current_stream()) in records
 
 
 def test_a_tensor_that_is_there_already_is_ready_for_the_stream_that_waits(gpu):

@@ -220,8 +220,12 @@ def offload(tensors: T, *, async_op: bool = False) -> Offloaded[T] | Pending[Off
         result._take(survey.modules, survey.members_without_views())
         return result
     sources = _pending.Sources([one.detach() for one, _ in survey.loose.values()], survey.modules)
+    # `finish` frees this memory, which kernels from after the call may still be reading.
+    members = [one.detach() for one, _ in survey.members.values()]
+    _pending.record_streams(members)
 
     def finish() -> Offloaded[T]:
+        _pending.record_streams(members)
         for gpu, move in moves.items():
             _keep(by_gpu[gpu], move.results())
             move.release()

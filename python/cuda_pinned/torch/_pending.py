@@ -1,6 +1,7 @@
 """`Pending`, and what keeps a move that runs in the background from racing with the program."""
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -44,6 +45,13 @@ class Upload:
         self._move.extend(_cuda.stream(self.gpu))
         self._move.release()
         self._tensors = ()
+
+
+def record_streams(tensors: Sequence[Tensor]) -> None:
+    """Keeps PyTorch from reusing these GPU tensors under the work of the current streams."""
+    current = functools.cache(torch.cuda.current_stream)
+    for tensor in tensors:
+        tensor.record_stream(current(_cuda.gpu_of(tensor)))
 
 
 def order_again(uploads: Sequence[Upload], result: Any) -> None:

@@ -11,7 +11,7 @@ from cuda_pinned._errors import OutOfMemoryError
 from cuda_pinned._jobs import HOST
 from cuda_pinned.torch import _cuda, _modules
 from cuda_pinned.torch._nested import map_leaves
-from cuda_pinned.torch._pending import Pending, Sources, Upload, refuse_capture
+from cuda_pinned.torch._pending import Pending, Sources, Upload, record_streams, refuse_capture
 from cuda_pinned.torch._plan import Plan, move
 from cuda_pinned.torch._tensors import Layout, is_plain
 
@@ -29,6 +29,8 @@ class _Started(Plan):
     def __init__(self, data: Any, target: int) -> None:
         super().__init__(target)
         self._left: list[Tensor] = []
+        # On a GPU and not copied, so the stream that waits is the next to use them.
+        self._passed: list[Tensor] = []
         self._offloaded: list[nn.Module] = []
         self._restores: list[Pending[Any]] = []
         # The GPUs whose work so far the stream that waits must be behind.
@@ -56,8 +58,11 @@ class _Started(Plan):
             self._add_members(module)
 
     def _pass_over(self, tensor: Tensor) -> None:
-        if tensor.is_cuda or is_plain(tensor):
-            self._gpus |= {_cuda.gpu_of(tensor)} - {HOST}
+        plain = is_plain(tensor)
+        if (plain or tensor.is_cuda) and (gpu := _cuda.gpu_of(tensor)) != HOST:
+            self._gpus.add(gpu)
+            if plain:
+                self._passed.append(tensor.detach())
 
     def _by_pytorch(self, tensor: Tensor) -> _Left:
         self._left.append(tensor)
@@ -66,6 +71,7 @@ class _Started(Plan):
     def finish(self) -> Any:
         if self._watched:
             self._watched.require_unchanged()
+        record_streams(self._passed)
         if self._left:
             by_pytorch = super()._by_pytorch
             with torch.inference_mode(self._modes[0]), torch.set_grad_enabled(self._modes[1]):
@@ -106,6 +112,12 @@ class _StartedDown(_Started):
     def _start(self) -> None:
         super()._start()
         self._downloads = {gpu: self._download(gpu) for gpu in self._pieces}
+        self._guard_modules()
+
+    def _guard_modules(self) -> None:
+        """`finish` frees their memory, which kernels from after the call may still be reading."""
+        if self.modules:
+            record_streams(self.sources)
 
     def _download(self, gpu: int) -> _native.Move:
         job = (gpu, _cuda.stream(gpu), self.sources, None)
@@ -122,6 +134,7 @@ class _StartedDown(_Started):
         return [torch.frombuffer(block, dtype=torch.uint8).untyped_storage() for block in blocks]
 
     def finish(self) -> Any:
+        self._guard_modules()
         # Early, so that the steps that are still to come can use that memory.
         _memory.drain_at_limit()
         storages = {gpu: self._storages(gpu) for gpu in self._pieces}
