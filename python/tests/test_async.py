@@ -230,6 +230,15 @@ def test_a_source_can_be_dropped_at_once(gpu, kind):
     assert memory is None or soon(lambda: memory() is None)
 
 
+@pytest.mark.parametrize("kind", ["to_cpu", "offload"])
+def test_a_graph_that_saved_a_handle_is_freed_without_a_backward_pass(gpu, kind):
+    with torch.autograd.graph.saved_tensors_hooks(partial(start, kind), cpt.Pending.wait):
+        output = gpu.put(torch.ones(5000)).add_(gpu.put(torch.ones(1)).requires_grad_()).exp_()
+    memory = memory_of(output)
+    del output
+    assert soon(lambda: memory() is None)
+
+
 def test_a_pinned_source_outlives_wait_and_the_result_does_not(gpu):
     gpu.cache_freed_memory()
     source = cpt.pinned(noise(5000))

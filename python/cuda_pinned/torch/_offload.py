@@ -220,6 +220,8 @@ def offload(tensors: T, *, async_op: bool = False) -> Offloaded[T] | Pending[Off
         result._take(survey.modules, survey.members_without_views())
         return result
     sources = _pending.Sources([one.detach() for one, _ in survey.loose.values()], survey.modules)
+    # Autograd keeps what a saved-tensor hook returns, in a cycle that no collection would find.
+    survey.loose.clear()
     # `finish` frees this memory, which kernels from after the call may still be reading.
     members = [one.detach() for one, _ in survey.members.values()]
     _pending.record_streams(members)
