@@ -1,6 +1,7 @@
 """Moves with `async_op=True`. On a GPU a held stream goes on by itself, after `HOLD` seconds."""
 
 import _thread
+import contextlib
 import copy
 import gc
 import itertools
@@ -287,6 +288,21 @@ def test_a_changed_source_raises_each_time_and_keeps_no_memory(gpu, made, kind):
     assert soon(lambda: all(memory() is None for memory in made))
 
 
+def test_a_failed_handle_does_not_keep_the_frames_of_its_caller(gpu, made):
+    def step():
+        local = cpt.to_cuda([noise(50)])[0]
+        handles.append(cpt.to_cpu(local, async_op=True))
+        local.add_(1)
+        handles[0].wait()
+
+    handles = []
+    with contextlib.suppress(ChangedError):
+        step()
+    assert made and soon(lambda: all(memory() is None for memory in made))
+    with pytest.raises(ChangedError):
+        handles[0].wait()
+
+
 CHANGES = {
     "in place": lambda model: model.weight.detach().add_(1),
     "data": lambda model: setattr(model.weight, "data", model.bias.data),
@@ -443,8 +459,8 @@ def test_a_failure_arrives_at_each_wait_and_changes_no_module(gpu, monkeypatch, 
     for _ in range(2):
         with pytest.raises(MemoryError) as raised:
             pending.wait()
-        errors.append(raised.value)
-    assert errors[0] is errors[1] and all(map(gpu.holds, everything(model).values()))
+        errors.append(repr(raised.value))
+    assert errors[0] == errors[1] and all(map(gpu.holds, everything(model).values()))
 
 
 def test_a_download_that_found_the_pool_full_runs_again_without_the_quarantine(gpu, monkeypatch):

@@ -1,6 +1,7 @@
 """`Pending`, and what keeps a move that runs in the background from racing with the program."""
 
 import contextlib
+import copy
 import functools
 import os
 import threading
@@ -133,14 +134,13 @@ class Pending(Generic[T]):
                 except CaptureError:
                     raise  # It concerns this stream, and not the move.
                 except Error as error:
-                    self._error, self._finish, self._uploads = error, None, ()
+                    self._error, self._finish, self._uploads = copy.copy(error), None, ()
             elif self._error is None:
                 order_again(self._uploads, self._result)
             if self._error is None:
                 return self._result
-            # The frames that it came through would keep the move's memory.
-            self._error.__context__ = None
-            raise self._error.with_traceback(None)
+            # A raised error keeps its frames, and so the move's memory and the caller's tensors.
+            raise copy.copy(self._error)
 
     def _complete(self, finish: Callable[[], T]) -> None:
         for upload in self._uploads:
