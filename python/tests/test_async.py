@@ -413,6 +413,14 @@ def test_an_offloaded_module_is_brought_back_in_wait(gpu, move):
     assert gpu.holds(model[0].weight) == (move is cpt.to_cuda)
 
 
+def test_modules_that_left_together_are_restored_once(gpu, made):
+    layers = cpt.to_cuda([nn.Linear(4, 4, bias=False) for _ in range(5)])
+    cpt.offload(layers)
+    made.clear()
+    arrived(gpu, cpt.to_cuda(layers, async_op=True))
+    assert len(made) == len(layers)
+
+
 def test_two_restores_of_a_module_are_both_ready_for_their_streams(gpu):
     gpu.cache_freed_memory()
     model = cpt.to_cuda(trained())

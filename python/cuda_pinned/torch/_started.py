@@ -32,7 +32,7 @@ class _Started(Plan):
         # On a GPU and not copied, so the stream that waits is the next to use them.
         self._passed: list[Tensor] = []
         self._offloaded: list[nn.Module] = []
-        self._restores: list[Pending[Any]] = []
+        self._restores: dict[object, Pending[Any]] = {}
         # The GPUs whose work so far the stream that waits must be behind.
         self._gpus = {target} - {HOST}
         self._modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
@@ -52,7 +52,9 @@ class _Started(Plan):
 
     def _add_module(self, module: nn.Module) -> None:
         if restorers := _modules.restorers(module):
-            self._restores += [restore(async_op=True) for restore in restorers]
+            for restore in restorers:
+                if restore not in self._restores:
+                    self._restores[restore] = restore(async_op=True)
             self._offloaded.append(module)
         else:
             self._add_members(module)
@@ -79,7 +81,7 @@ class _Started(Plan):
         # From here on the modules do change.
         self._watched = None
         self.change_modules()
-        for restore in self._restores:
+        for restore in self._restores.values():
             restore.wait()
         if self._offloaded:
             move(self._offloaded, self.target)
