@@ -410,7 +410,7 @@ def test_an_offloaded_module_is_brought_back_in_wait(gpu, move):
     with pytest.raises(OffloadedError):
         model.state_dict()
     assert all_same(everything(arrived(gpu, pending)), expected)
-    assert gpu.holds(model[0].weight) == (move is cpt.to_cuda)
+    assert (gpu.holds if move is cpt.to_cuda else gpu.is_pinned)(model[0].weight)
 
 
 def test_modules_that_left_together_are_restored_once(gpu, made):

@@ -83,7 +83,9 @@ class _Started(Plan):
         self.change_modules()
         for restore in self._restores.values():
             restore.wait()
-        if self._offloaded:
+        if self._offloaded and self.target == HOST:
+            start(self._offloaded, HOST).wait()
+        elif self._offloaded:
             move(self._offloaded, self.target)
         return self._results
 
