@@ -538,6 +538,13 @@ def test_tensors_that_are_left_to_pytorch_move_in_wait(torch_cuda, gpu):
     assert same(down[0].to_dense(), torch.eye(3)) and same(down[1], dense)
 
 
+def test_a_lazy_module_moves_before_it_has_weights(gpu):
+    model = nn.Sequential(nn.Linear(4, 4), nn.LazyLinear(4))
+    for move in (cpt.to_cuda, cpt.to_cpu):
+        assert arrived(gpu, move(model, async_op=True)) is model
+        assert gpu.holds(model[0].weight) == (move is cpt.to_cuda)
+
+
 def test_a_subclass_is_left_to_pytorch_and_is_watched(gpu):
     class Marked(Tensor):
         pass

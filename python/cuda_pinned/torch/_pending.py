@@ -79,7 +79,7 @@ def _state(tensor: Tensor) -> tuple[int, int]:
     try:
         version = 0 if tensor.is_inference() else tensor._version
         return version, tensor.data_ptr()
-    except RuntimeError:
+    except (RuntimeError, ValueError):
         return version, 0
 
 

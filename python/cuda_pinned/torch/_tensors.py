@@ -30,7 +30,7 @@ def _is_backed(tensor: torch.Tensor) -> bool:
     """FSDP, for one, shrinks the storage under tensors that keep their shape."""
     try:
         room = tensor.untyped_storage().nbytes()
-    except NotImplementedError:  # The wrappers of `torch.func` have no storage.
+    except (NotImplementedError, ValueError):  # `torch.func`'s wrappers and lazy weights have none.
         return False
     size = _span(tensor)
     end = tensor.storage_offset() * tensor.itemsize + size
