@@ -8,6 +8,7 @@ import itertools
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import cuda_pinned
@@ -16,6 +17,7 @@ import pytest
 import torch
 from cuda_pinned import ChangedError, OffloadedError, _native
 from cuda_pinned.torch import _cuda
+from cuda_pinned.torch._tensors import Layout
 from gpus import DTYPES, all_same, noise, same
 from test_modules import everything, is_interrupted, trained
 from test_move import CONTAINERS, VIEWS
@@ -431,6 +433,18 @@ def test_two_restores_of_a_module_are_both_ready_for_their_streams(gpu):
     address = model[0].weight.data_ptr()
     assert all_same(everything(arrived(gpu, early)), expected)
     assert model[0].weight.data_ptr() == address
+
+
+def test_threads_can_wait_for_restores_of_one_module_at_once(gpu, monkeypatch):
+    gpu.cache_freed_memory()
+    model = cpt.to_cuda(trained())
+    expected, away = cpt.to_cpu(everything(model)), cpt.offload(model)
+    handles, over = [away.restore(async_op=True) for _ in range(4)], Layout.over
+    monkeypatch.setattr(Layout, "over", lambda *both: time.sleep(0.002) or over(*both))
+    with ThreadPoolExecutor(8) as threads:
+        assert all(one is model for one in threads.map(cpt.Pending.wait, 2 * handles))
+    gpu.catch_up()
+    assert all_same(everything(model), expected)
 
 
 def test_results_on_the_host_are_pinned_and_wait_empties_the_quarantine(gpu, request):

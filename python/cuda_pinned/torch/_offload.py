@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import threading
 from collections.abc import Hashable
 from typing import Any, Generic, Literal, TypeVar, overload
 
@@ -49,6 +50,7 @@ class Offloaded(Generic[T]):
         # The moves that have brought some of them back, and that may still be running.
         self._uploads: list[_pending.Upload] = []
         self._is_taken = False
+        self._lock = threading.RLock()
 
     def _memories(self) -> list[_Bytes]:
         aways = (*self._loose, *(away for _, away in self._absent))
@@ -99,11 +101,12 @@ class Offloaded(Generic[T]):
                 _native.unpack(job, its_pieces)
 
         def finish() -> T:
-            if self._uploads:
-                _pending.order_again(self._uploads, result)
-            if self._absent:
-                self._uploads += uploads
-            self._bring_modules_back(made)
+            with self._lock:
+                if self._uploads:
+                    _pending.order_again(self._uploads, result)
+                if self._absent:
+                    self._uploads += uploads
+                self._bring_modules_back(made)
             return result
 
         return Pending(finish, uploads) if async_op else finish()

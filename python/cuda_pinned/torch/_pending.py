@@ -31,11 +31,14 @@ class Upload:
     def __init__(self, gpu: int, move: _native.Move, tensors: Sequence[Tensor]) -> None:
         self.gpu, self._move = gpu, move
         self._tensors, self._made_on = tensors, _cuda.stream(gpu)
+        # Every restore of a module orders its stream after the one that brought the module back.
+        self._lock = threading.RLock()
 
     def order(self) -> None:
         """Puts the current stream behind it. PyTorch then reuses the tensors only after it."""
         stream = _cuda.stream(self.gpu)
-        self._move.order(stream)
+        with self._lock:
+            self._move.order(stream)
         if stream != self._made_on:
             current = torch.cuda.current_stream(self.gpu)
             for tensor in self._tensors:
@@ -43,8 +46,9 @@ class Upload:
 
     def end(self) -> None:
         """Lets go of the tensors, after `order`. A later `order` covers this stream's work too."""
-        self._move.extend(_cuda.stream(self.gpu))
-        self._move.release()
+        with self._lock:
+            self._move.extend(_cuda.stream(self.gpu))
+            self._move.release()
         self._tensors = ()
 
 
