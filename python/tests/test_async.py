@@ -305,6 +305,26 @@ def test_a_failed_handle_does_not_keep_the_frames_of_its_caller(gpu, made):
         handles[0].wait()
 
 
+@pytest.mark.parametrize("kind", ["ordinary", "to_cpu", "offload"])
+def test_a_fused_step_counts_as_a_change_of_what_it_writes(gpu, kind):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4).requires_grad_(False))
+    model = model if kind == "ordinary" else cpt.to_cuda(model)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    for weight in model[0].parameters():
+        weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    written = [model[0], model[0].weight.detach()[1:]]
+    if kind == "ordinary":
+        written.append(optimizer.state[model[0].bias]["exp_avg"])
+    handles = [start(kind, source) for source in written]
+    frozen = start(kind, model[1].state_dict())
+    optimizer.step()
+    for pending in handles:
+        with pytest.raises(ChangedError):
+            pending.wait()
+    frozen.wait()
+
+
 CHANGES = {
     "in place": lambda model: model.weight.detach().add_(1),
     "data": lambda model: setattr(model.weight, "data", model.bias.data),

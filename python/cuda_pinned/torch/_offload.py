@@ -15,6 +15,7 @@ from cuda_pinned._jobs import HOST
 from cuda_pinned.torch import _cuda, _modules, _pending, _tensors
 from cuda_pinned.torch._nested import map_leaves, require_open
 from cuda_pinned.torch._pending import Pending
+from cuda_pinned.torch._sources import Sources
 from cuda_pinned.torch._tensors import Layout
 
 T = TypeVar("T")
@@ -222,7 +223,7 @@ def offload(tensors: T, *, async_op: bool = False) -> Offloaded[T] | Pending[Off
     if not async_op:
         result._take(survey.modules, survey.members_without_views())
         return result
-    sources = _pending.Sources([one.detach() for one, _ in survey.loose.values()], survey.modules)
+    sources = Sources([one.detach() for one, _ in survey.loose.values()], survey.modules)
     # Autograd keeps what a saved-tensor hook returns, in a cycle that no collection would find.
     survey.loose.clear()
     # `finish` frees this memory, which kernels from after the call may still be reading.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from cuda_pinned import _frameworks, _native
-from cuda_pinned._errors import CaptureError, ChangedError, Error, OffloadedError, UnavailableError
+from cuda_pinned._errors import CaptureError, Error, OffloadedError, UnavailableError
 from cuda_pinned.torch import _cuda, _modules
 from cuda_pinned.torch._nested import map_leaves
 from cuda_pinned.torch._tensors import is_plain
@@ -75,37 +75,6 @@ def order_again(uploads: Sequence[Upload], result: Any) -> None:
 
     if uploads:
         map_leaves((Tensor, nn.Module), record, result)
-
-
-def _state(tensor: Tensor) -> tuple[int, int]:
-    """Its version and its address, where it has them."""
-    version = 0
-    try:
-        version = 0 if tensor.is_inference() else tensor._version
-        return version, tensor.data_ptr()
-    except (RuntimeError, ValueError):
-        return version, 0
-
-
-class Sources:
-    """Notices a change to some tensors, or to the tensors of some modules."""
-
-    def __init__(self, tensors: Sequence[Tensor], modules: Sequence[nn.Module]) -> None:
-        self._tensors, self._modules = tensors, modules
-        self._before = self._states()
-
-    def _states(self) -> list[tuple[int, int]]:
-        members = (tensor for module in self._modules for tensor in _modules.tensors_of(module))
-        return [*map(_state, self._tensors), *map(_state, members)]
-
-    def require_unchanged(self) -> None:
-        with contextlib.suppress(OffloadedError):
-            if self._states() == self._before:
-                return
-        raise ChangedError(
-            "a source was changed between the call and wait(), so the result could mix old and new "
-            "values; change it after wait(), or move a clone of it"
-        )
 
 
 class Pending(Generic[T]):

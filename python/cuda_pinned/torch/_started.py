@@ -11,8 +11,9 @@ from cuda_pinned._errors import OutOfMemoryError
 from cuda_pinned._jobs import HOST
 from cuda_pinned.torch import _cuda, _modules
 from cuda_pinned.torch._nested import map_leaves
-from cuda_pinned.torch._pending import Pending, Sources, Upload, record_streams, refuse_capture
+from cuda_pinned.torch._pending import Pending, Upload, record_streams, refuse_capture
 from cuda_pinned.torch._plan import Plan, move
+from cuda_pinned.torch._sources import Sources
 from cuda_pinned.torch._tensors import Layout, is_plain
 
 
