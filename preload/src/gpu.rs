@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::{process, thread};
 
@@ -46,18 +47,22 @@ pub fn is_owner() -> bool {
     owner != 0 && owner == process::id()
 }
 
-/// Runs `work`, whose panic is a failure like any other.
+/// Runs `work`, whose panic is a failure like any other. It leaves `errno` as it was.
 pub fn contain<T>(work: impl FnOnce() -> Result<T, Fate>) -> Result<T, Fate> {
     unsafe extern "C" {
         fn pthread_setcancelstate(state: i32, old: *mut i32) -> i32;
     }
     const DISABLE: i32 = 1;
-    let mut state = 0;
+    // SAFETY: it gives the place of this thread's `errno`.
+    let (mut state, errno) = (0, unsafe { *libc::__errno_location() });
     // SAFETY: it takes a place for the old state. A cancellation must not unwind through Rust.
     unsafe { pthread_setcancelstate(DISABLE, &raw mut state) };
     let result = catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Fate::Failed));
     // SAFETY: as above.
-    unsafe { pthread_setcancelstate(state, &raw mut state) };
+    unsafe {
+        pthread_setcancelstate(state, &raw mut state);
+        *libc::__errno_location() = errno;
+    }
     result
 }
 
@@ -92,9 +97,7 @@ impl Driver {
         static DRIVER: OnceLock<Result<Driver, Fate>> = OnceLock::new();
         if DRIVER.get().is_none() {
             // A child that is forked before CUDA has started may start it, and be the owner.
-            if !Self::has_context() {
-                return Err(Fate::NoContext);
-            }
+            Self::need_context()?;
             // With neither, the library would go and load one.
             if !CUDARTS.into_iter().any(objects::is_loaded) {
                 return Err(Fate::Failed);
@@ -106,15 +109,26 @@ impl Driver {
         driver.as_ref().map_err(|&fate| fate)
     }
 
-    fn has_context() -> bool {
-        let address = objects::with_all(|all| {
-            objects::named(all, CUDA.to_bytes())?
-                .provider(all, c"cuCtxGetCurrent")?
-                .function(c"cuCtxGetCurrent")
-        });
+    fn need_context() -> Result<(), Fate> {
+        static CURRENT: AtomicUsize = AtomicUsize::new(0);
+        if CURRENT.load(Acquire) == 0 {
+            if !objects::is_loaded(CUDA) {
+                return Err(Fate::NoContext);
+            }
+            // A library is listed before it can be called. The loader waits until it can.
+            loader::errand(|| {
+                if let Some(cuda) = loader::keep(CUDA) {
+                    // SAFETY: the handle is from `keep`.
+                    CURRENT.store(unsafe { loader::symbol(cuda, c"cuCtxGetCurrent") }, Release);
+                }
+            });
+        }
         // SAFETY: it is that function, which takes a place for the context.
-        let context = unsafe { function_at(address.unwrap_or(0)).map(|get| ask(get, [0; 2])) };
-        matches!(context, Some(Ok(1..)))
+        let context = unsafe {
+            let current = function_at(CURRENT.load(Acquire)).ok_or(Fate::Starting)?;
+            ask(current, [0; 2])?
+        };
+        (context != 0).then_some(()).ok_or(Fate::NoContext)
     }
 
     /// Does all that will ever need the loader, here and in the library. It is an errand.

@@ -23,11 +23,13 @@ static IS_LATE: AtomicBool = AtomicBool::new(false);
 /// Runs `work` on a thread of its own, and waits a while for it. It may end after this returns, and
 /// it is dropped if an earlier errand is late or there is no thread to be had.
 pub fn errand(work: impl FnOnce() + Send + 'static) {
-    /// A late errand must not meet libraries that are shutting down.
-    extern "C" fn at_exit() {
+    /// A late errand must not meet libraries that are shutting down. Nor may it meet a `fork`,
+    /// whose child would find the list of objects locked for good.
+    extern "C" fn finish() {
         IS_LATE.store(false, SeqCst);
-        wait();
+        _ = contain(|| Ok(wait()));
     }
+    static WATCHES_FORKS: AtomicBool = AtomicBool::new(false);
     let me = process::id();
     while BUSY.swap(me, SeqCst) == me {
         if !wait() {
@@ -39,7 +41,12 @@ pub fn errand(work: impl FnOnce() + Send + 'static) {
         BUSY.store(0, SeqCst);
     } else if !wait() {
         // SAFETY: the handler is a plain function, and this library is never unloaded.
-        unsafe { libc::atexit(at_exit) };
+        unsafe {
+            libc::atexit(finish);
+            if !WATCHES_FORKS.swap(true, SeqCst) {
+                libc::pthread_atfork(Some(finish), None, None);
+            }
+        }
     }
 }
 

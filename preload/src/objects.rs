@@ -8,9 +8,11 @@ use std::ops::Range;
 use std::{ptr, slice};
 
 use elf::abi::{DT_GNU_HASH, DT_HASH, DT_NEEDED, DT_SONAME, DT_STRTAB, DT_SYMTAB, STT_FUNC};
+use elf::abi::{DT_VERDEF, DT_VERDEFNUM};
 use elf::dynamic::DynamicTable;
 use elf::endian::NativeEndian;
 use elf::file::Class::ELF64;
+use elf::gnu_symver::VerDefIterator;
 use elf::hash::{GnuHashTable, SysVHashTable};
 use elf::string_table::StringTable;
 use elf::symbol::SymbolTable;
@@ -95,6 +97,14 @@ impl<'a> Object<'a> {
         let (_, symbol) = found.ok()??;
         (!symbol.is_undefined() && symbol.st_symtype() == STT_FUNC)
             .then(|| self.base.wrapping_add(symbol.st_value as usize))
+    }
+
+    /// The last symbol version that it defines. A libcudart has one, which outlasts a renaming.
+    pub fn version(&self) -> Option<&[u8]> {
+        let count = self.values(DT_VERDEFNUM).next()? as u64;
+        let versions = VerDefIterator::new(NativeEndian, ELF64, count, 0, self.table(DT_VERDEF)?);
+        let name = versions.last()?.1.next()?.vda_name as usize;
+        StringTable::new(self.table(DT_STRTAB)?).get_raw(name).ok()
     }
 
     /// The first to export `name`, of this object and those that it needs, in `dlsym`'s order.

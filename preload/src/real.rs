@@ -106,9 +106,18 @@ impl Runtime {
                 Some((object, address))
             };
             let calling = holder(caller);
+            let global = next(MARK).map(|(object, _)| object);
+            let linked = |calling| {
+                let own = Object::provider(calling, all, NAMES[MARK])?;
+                // The loader prefers a global libcudart of the same version, if it was there first.
+                let is_first = |one| ptr::from_ref(one) < ptr::from_ref(calling);
+                let preferred =
+                    global.filter(|&one| is_first(one) && one.version() == own.version());
+                preferred.or(Some(own))
+            };
             let cudart = calling
-                .and_then(|calling| calling.provider(all, NAMES[MARK]))
-                .or_else(|| next(MARK).map(|(object, _)| object))
+                .and_then(linked)
+                .or(global)
                 .or_else(|| all.iter().find(|one| is_cudart(one)))?;
             let mut files = vec![cudart.file.to_owned()];
             let function = |index| match next(index) {
@@ -166,5 +175,5 @@ pub unsafe fn function_at(address: usize) -> Option<Function> {
 /// A wheel may have given its copy a longer name.
 fn is_cudart(object: &Object<'_>) -> bool {
     let name = object.file_name();
-    name.starts_with(b"libcudart.so") || name.starts_with(b"libcudart-")
+    name.starts_with(b"libcudart.") || name.starts_with(b"libcudart-")
 }

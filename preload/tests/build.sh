@@ -25,12 +25,21 @@ done
 shared libcudart-0a1b2c3d.so.12 -DVERSION=12 stand_in.c -Wl,--default-symver,--hash-style=sysv -l:libcuda.so.1
 shared middle.so -x c /dev/null -Wl,--no-as-needed -l:libcudart-0a1b2c3d.so.12
 shared caller-renamed.so -DCALLER neighbours.c -Wl,--no-as-needed -l:middle.so
+# One that has kept the version of the original, as a copy that is renamed after linking does.
+shared libcudart.4e5f6a7b.so.12 -DVERSION=12 stand_in.c -l:libcuda.so.1 \
+    -Wl,--version-script=<(echo 'libcudart.so.12 { global: *; };')
+shared caller-twin.so -DCALLER neighbours.c -l:libcudart.4e5f6a7b.so.12
 shared counter.so -DCOUNTER habits.c -l:libcudart.so.13
 compile -o "$lib/habits" habits.c -l:libcudart.so.13
 shared tap.so -DTAP neighbours.c
 shared plugin.so -DPLUGIN loading.c -l:libcudart.so.13
 compile -o "$lib/loading" loading.c -l:libcudart.so.13
 compile -o "$lib/reloading" -DRELOADING loading.c
+# A libcudart that works without libcuda.so.1, which can then be loaded later.
+shared other-driver.so stand_in.c
+shared libcudart-alone.so.13 -DVERSION=13 stand_in.c -l:other-driver.so
+compile -shared -fPIC -o "$lib/slow-driver.so" -Wl,-soname,libcuda.so.1 -DDRIVER starting.c
+compile -o "$lib/starting" starting.c -Wl,--no-as-needed -l:libcudart-alone.so.13
 compile -o "$lib/host" neighbours.c
 compile -c -o "$lib/answers.o" answers.c
 compile -o "$folder/answers" "$lib/answers.o" -l:libcudart.so.13

@@ -2,11 +2,13 @@
 // With COUNTER, it is a library that makes one copy and counts its calls since it was loaded.
 
 #include <dlfcn.h>
+#include <errno.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/time.h>
 #include <unistd.h>
 
 int cudaMalloc(void **place, size_t bytes);
@@ -48,6 +50,8 @@ static int is_cancelled(void *(*work)(void *)) {
     return result == PTHREAD_CANCELED;
 }
 
+static void ignore(int number) { (void)number; }
+
 int main(int count, char **arguments) {
     const char *habit = count > 1 ? arguments[1] : "";
     if (!strcmp(habit, "signal")) {
@@ -67,6 +71,13 @@ int main(int count, char **arguments) {
             printf("calls: %d\n", ((int (*)(void))dlsym(library, "count"))());
             dlclose(library);
         }
+    } else if (!strcmp(habit, "errno")) {
+        printf("at the start: %d\n", errno);
+        // The timer interrupts whatever the first call waits for.
+        signal(SIGALRM, ignore), setitimer(ITIMER_REAL, &(struct itimerval){{0, 100}, {0, 100}}, NULL);
+        errno = EDOM;
+        upload(NULL);
+        printf("after a copy: %d\n", errno);
     } else {
         return 2;
     }

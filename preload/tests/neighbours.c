@@ -53,14 +53,18 @@ static int find_line(const char *path, const char *text, char line[static 4096])
 }
 
 /* A program without CUDA. It loads the callers that its arguments name, calls each twice in turn,
- * and says what the process holds. Without callers, it counts its threads too. */
+ * and says what the process holds. Without callers, it counts its threads too. A plus before a name
+ * makes that caller and its libcudart global, and then all are loaded before any is called. */
 int main(int count, char **paths) {
     char line[4096];
-    for (int turn = 0; turn < 2; turn++)
+    int has_global = 0;
+    for (int one = 1; one < count; one++) has_global |= paths[one][0] == '+';
+    for (int turn = -has_global; turn < 2; turn++)
         for (int one = 1; one < count; one++) {
-            void *library = dlopen(paths[one], RTLD_NOW);
+            int is_global = paths[one][0] == '+';
+            void *library = dlopen(paths[one] + is_global, RTLD_NOW | (is_global ? RTLD_GLOBAL : 0));
             if (!library) return puts(dlerror()), 1;
-            ((void (*)(void))dlsym(library, "call"))();
+            if (turn >= 0) ((void (*)(void))dlsym(library, "call"))();
         }
     const char *names[] = {"libcuda.so.1", "libcudart.so.12", "libcudart.so.13"};
     for (int one = 0; one < 3; one++)

@@ -5,7 +5,7 @@
 #   preload/tests/run.sh LIBRARY FOLDER
 #
 # A failed check does not stop the rest. If OUT names a folder, what each run printed is kept there.
-# shellcheck disable=SC2317 # `check` calls the other functions.
+# shellcheck disable=SC2317,SC2329 # `check` calls the other functions.
 set -uo pipefail
 library=$(realpath -e "${1:?usage: $0 LIBRARY FOLDER}") || exit
 folder=$(realpath -e "${2:?usage: $0 LIBRARY FOLDER}") || exit
@@ -107,9 +107,9 @@ check 'linked: calls were taken over' took linked 75 75 20
 check 'turned off: the same' same plain off CUDA_PINNED_PRELOAD=0 "$ours" "$folder/answers"
 check 'turned off: every call was passed on for that' test "$(calls off 'PRELOAD is 0')" = "$(calls off :)" -a "$(calls off :)" -gt 0
 
-for versions in '12 13' '13 12' 12 '13 renamed'; do
+for versions in '12 13' '13 12' 12 '13 renamed' '+12 twin' 'twin +12' '+13 twin' '+twin 13'; do
     name=cudart-${versions/ /-} callers=()
-    for version in $versions; do callers+=("$lib/caller-$version.so"); done
+    for version in $versions; do callers+=("${version//[^+]/}$lib/caller-${version#+}.so"); done
     calls=$((2 * ${#callers[@]}))
     check "libcudart $versions: without the library" run "$name-plain" "$lib/host" "${callers[@]}"
     check "libcudart $versions: the same with it" same "$name-plain" "$name" "$ours" "$lib/host" "${callers[@]}"
@@ -118,7 +118,7 @@ for versions in '12 13' '13 12' 12 '13 renamed'; do
     check "libcudart $versions: calls were taken over" took "$name" "$calls" "$calls" "$calls"
 done
 
-for habit in signal cancel key reload; do
+for habit in signal cancel key reload errno; do
     check "$habit: without the library" run "$habit-plain" "$lib/habits" "$habit"
     check "$habit: the same with it" same "$habit-plain" "$habit" "$ours" "$lib/habits" "$habit"
     check "$habit: a call was taken over" took "$habit" 1 0 0
@@ -142,6 +142,9 @@ check 'waited-for, another library second: the same' \
     same waited-for-plain waited-for-second "$ours:$lib/tap.so" "$lib/loading" waited-for
 check 'waited-for, another library second: it saw the small copies' test "$(tapped waited-for-second 1)" = 2
 loading reloading "$lib/reloading"
+for how in driver fork; do
+    loading "starting-$how" "$lib/starting" "$how"
+done
 
 check 'no CUDA: it runs' run idle "$ours" "$lib/host"
 check 'no CUDA: no thread, no libcudart and no output' test "$(cat idle.out idle.err)" = $'Threads:\t1\nthe end'
