@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Measures unchanged PyTorch programs with and without the preloaded library.
 
-Each runs in a process of its own, which has started CUDA before it is timed. Loads are the first
-in their process, with files in the page cache; other figures are the best of two or more turns.
+Each runs in a process of its own, which has started CUDA before it is timed. Loads are timed
+once, with files in the page cache; other figures are the best of two or more turns.
 Results are compared with their source. It needs transformers, accelerate, diffusers and
 torch_memory_saver, and 9 GB of disk.
 """
