@@ -13,10 +13,8 @@ use crate::memory::DeviceView;
 use crate::runtime::Direction;
 use crate::trace::impl_debug;
 use crate::transfer::sealed::{Bind, Token};
-
 use crate::transfer::{
-    DeviceDestination, DeviceSource, EventFuture, InFlight, Stream, SubmitError,
-    require_equal_lengths,
+    DeviceDestination, DeviceSource, Event, EventFuture, Stream, SubmitError, require_equal_lengths,
 };
 
 struct Copying<B> {
@@ -163,26 +161,26 @@ impl Stager {
         (owner, host): (Vec<B>, *mut [T]),
         memory: impl Bind<T>,
     ) -> Staging<B> {
-        let job = match self.keep_past_the_gate(stream, host.len(), &memory) {
+        let job = match self.record_gate(stream, host.len(), &memory) {
             Err(error) => Background::refused(stream, error, Copying { copy: None, owner }),
-            Ok(view) => {
+            Ok((gate, view)) => {
                 // SAFETY: the caller's promise. The owner is left alone until the copy is given up.
                 let copy = Some(unsafe { OwnedCopy::new(self, direction, host, view) });
-                Background::start(stream, direction, Copying { copy, owner })
+                Background::behind(stream.device(), gate, direction, Copying { copy, owner })
             }
         };
         let (device, tail) = (stream.device().clone(), None);
         Staging { device, job, tail }
     }
 
-    /// Checks the call, and has `stream` wait until the device memory exists. That memory is then
-    /// kept until `stream` has passed, so that cancelling frees none behind running kernels.
-    fn keep_past_the_gate<'a, T>(
+    /// Checks the call, and gives an event behind the work on `stream`, by which the device memory
+    /// exists. That memory is kept until then, so that cancelling frees none behind running kernels.
+    fn record_gate<'a, T>(
         &self,
         stream: &Stream,
         len: usize,
         memory: &'a impl Bind<T>,
-    ) -> Result<&'a DeviceView<T>> {
+    ) -> Result<(Event, &'a DeviceView<T>)> {
         require_equal_lengths(len, memory.elements(Token(())))?;
         let view = memory.as_view(Token(())).ok_or_else(|| {
             let message = "the copy could outlive device memory that is only borrowed; pass a \
@@ -191,7 +189,9 @@ impl Stager {
         })?;
         let mut submission = self.0.submission(stream)?;
         let bound = submission.view(view).and_then(|_| submission.hand_over());
-        (submission.finish(bound).map(InFlight::detach)).map_err(SubmitError::into_error)?;
-        Ok(view)
+        let work = submission.finish(bound).map_err(SubmitError::into_error)?;
+        let gate = work.event.clone();
+        work.detach();
+        Ok((gate, view))
     }
 }

@@ -169,6 +169,7 @@ unsafe fn lead<'env>(
         if may_cut && let Some((chunk, block)) = pipeline.next_chunk()? {
             // SAFETY: the sources are the caller's. The copies need not wait for the faults.
             unsafe { faults.post(pipeline.team, pipeline.cutter.cut) };
+            // This forgets those that have ended.
             faults.are_done(pipeline.team, pipeline.cutter.cut);
             let tasks = TaskGroupId::default();
             filling.push_back(Filling {

@@ -68,12 +68,16 @@ impl<S: Steps> Background<S> {
         Self::start(after, Direction::Down, steps)
     }
 
-    pub(crate) fn start(after: &Stream, direction: Direction, steps: S) -> Self {
-        let gate = match with_retries(|| after.mark(&after.enter()?, false)) {
-            Ok(gate) => gate,
-            Err(error) => return Self::refused(after, error, steps),
-        };
-        let job = Arc::new(Job::new(after.device(), direction, gate, steps));
+    fn start(after: &Stream, direction: Direction, steps: S) -> Self {
+        match with_retries(|| after.mark(&after.enter()?, false)) {
+            Ok(gate) => Self::behind(after.device(), gate, direction, steps),
+            Err(error) => Self::refused(after, error, steps),
+        }
+    }
+
+    /// For a caller that has recorded the gate itself.
+    pub(crate) fn behind(device: &Device, gate: Event, direction: Direction, steps: S) -> Self {
+        let job = Arc::new(Job::new(device, direction, gate, steps));
         let (waker, mut watch) = (Waker::from(Arc::clone(&job)), TaskWait::default());
         match job.gate.is_done() {
             true => waker.wake(),
