@@ -5,7 +5,7 @@ import copy
 import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -40,9 +40,7 @@ class Upload:
         with self._lock:
             self._move.order(stream)
         if stream != self._made_on:
-            current = torch.cuda.current_stream(self.gpu)
-            for tensor in self._tensors:
-                tensor.record_stream(current)
+            record_streams(self._tensors)
 
     def end(self) -> None:
         """Lets go of the tensors, after `order`. A later `order` covers this stream's work too."""
@@ -52,7 +50,7 @@ class Upload:
         self._tensors = ()
 
 
-def record_streams(tensors: Sequence[Tensor]) -> None:
+def record_streams(tensors: Iterable[Tensor]) -> None:
     """Keeps PyTorch from reusing these GPU tensors under the work of the current streams."""
     current = functools.cache(torch.cuda.current_stream)
     for tensor in tensors:
@@ -63,14 +61,13 @@ def order_again(uploads: Sequence[Upload], result: Any) -> None:
     """Makes a result that has been handed out ready for the current streams too."""
     for upload in uploads:
         upload.order()
-    streams = {upload.gpu: torch.cuda.current_stream(upload.gpu) for upload in uploads}
+    gpus = {upload.gpu for upload in uploads}
 
     def record(leaf: Tensor | nn.Module) -> Any:
         # A module may have left again since.
         with contextlib.suppress(OffloadedError):
-            for tensor in [leaf] if isinstance(leaf, Tensor) else _modules.tensors_of(leaf):
-                if is_plain(tensor) and (gpu := _cuda.gpu_of(tensor)) in streams:
-                    tensor.record_stream(streams[gpu])
+            tensors = [leaf] if isinstance(leaf, Tensor) else _modules.tensors_of(leaf)
+            record_streams(one for one in tensors if is_plain(one) and _cuda.gpu_of(one) in gpus)
         return leaf
 
     if uploads:
