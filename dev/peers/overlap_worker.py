@@ -4,17 +4,14 @@ import copy
 import functools
 import gc
 import importlib
-import json
-import os
 import statistics
 import sys
-import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from serving import explain, serve, timed
 from torch import Tensor, nn
 
 Figures = dict[str, Any]
@@ -25,18 +22,6 @@ LAYERS, WIDTH, INNER = 16, 4096, 14336
 VOCABULARY = 512
 # For each prompt its tokens, and its timed turns.
 PROMPTS = {"short": (64, 9), "long": (16384, 5)}
-
-
-def timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    torch.cuda.synchronize()
-    started = time.perf_counter()
-    result = work()
-    torch.cuda.synchronize()
-    return time.perf_counter() - started, result
-
-
-def explain(error: Exception) -> str:
-    return f"({type(error).__name__}: {' '.join(str(error).split())[:160]})"
 
 
 def pinned_like(tensor: Tensor) -> Tensor:
@@ -227,27 +212,14 @@ def down() -> Callable[[], Figures]:
     return measure
 
 
-def main() -> None:
-    warnings.simplefilter("ignore")
+def prepare() -> Callable[[], Figures]:
     torch.set_grad_enabled(False)
-    # What a library prints must not get among the answers.
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
-    try:
-        parts = {part.__name__: part for part in (whole, ours, hand, diffusers, down)}
-        measure = parts[sys.argv[2]]()
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-        about = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}"
-        print(json.dumps({"about": about}), file=answers)
-        sys.stdin.read()
-        result = measure()
-    except ImportError as error:
-        result = {"error": f"MISSING ({str(error)[:60]})"}
-    except Exception as error:
-        result = {"error": explain(error)}
-    print(json.dumps(result), file=answers)
+    parts = {part.__name__: part for part in (whole, ours, hand, diffusers, down)}
+    measure = parts[sys.argv[2]]()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    return measure
 
 
 if __name__ == "__main__":
-    main()
+    serve(prepare)

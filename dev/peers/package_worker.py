@@ -9,11 +9,11 @@ import os
 import statistics
 import subprocess
 import sys
-import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from serving import serve, timed
 
 Tensors = dict[str, Any]
 Loader = Callable[[str], Tensors]
@@ -54,14 +54,6 @@ def check(got: Tensors, expected: Tensors) -> None:
         bits = cpt.to_cuda(got[name]).view(torch.int16)
         if got[name].dtype != tensor.dtype or not torch.equal(bits, tensor.view(torch.int16)):
             raise ValueError(f"the bytes of {name} differ")
-
-
-def timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    torch.cuda.synchronize()
-    started = time.perf_counter()
-    result = work()
-    torch.cuda.synchronize()
-    return time.perf_counter() - started, result
 
 
 def gigabytes(tensors: Tensors) -> float:
@@ -328,25 +320,5 @@ def prepare(folder: Path, part: str, name: str = "", way: str = "") -> Callable[
     return load
 
 
-def main() -> None:
-    warnings.simplefilter("ignore")
-    # What a library prints must not get among the answers.
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
-    try:
-        measure = prepare(Path(sys.argv[1]), *sys.argv[2:])
-        about = (
-            f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {os.cpu_count()} CPUs"
-        )
-        print(json.dumps({"about": about}), file=answers)
-        sys.stdin.read()
-        result = measure()
-    except ImportError as error:
-        result = {"error": f"MISSING ({str(error)[:60]})"}
-    except Exception as error:
-        result = {"error": f"({type(error).__name__}: {' '.join(str(error).split())[:160]})"}
-    print(json.dumps(result), file=answers)
-
-
 if __name__ == "__main__":
-    main()
+    serve(lambda: prepare(Path(sys.argv[1]), *sys.argv[2:]))

@@ -44,7 +44,7 @@ preload/tests/build.sh bundle/preload
 rm -r bundle/preload/stand-in
 cp preload/tests/run.sh bundle/preload
 
-cp dev/peers/{peers,package,unchanged,overlap}{,_worker}.py bundle
+cp dev/peers/{peers,package,unchanged,overlap}{,_worker}.py dev/peers/serving.py bundle
 
 dev/scripts/build-candle.sh build --release --example compare
 strip -o bundle/candle-compare target/candle/release/examples/compare
