@@ -5,8 +5,8 @@
 #   run.sh suite 'bench@120:alloc --json'
 #
 # Steps: info, roundtrip, suite, examples, python, python-jax, preload, bench, peers, python-peers,
-# unchanged, overlap, stress, sanitizer; by default all. Each has a time limit, and a failed step does not
-# stop the rest.
+# unchanged, overlap, stress, sanitizer; by default all. Each has a time limit, and a failed step
+# does not stop the rest.
 # If OUT names a folder, logs and JSON files go there. The Python steps and peers run in $PYTHON, or
 # else in python3, and need pytest, NumPy, PyTorch, safetensors and CuPy; python-jax needs JAX.
 # One more step, packaged, runs only when named, and needs `dev/scripts/bundle.sh --packaged`.
@@ -102,7 +102,7 @@ for request; do
     sanitizer)
         # Calls that fail on purpose are not memory errors. A bare "fault" would match "default".
         # The tool's own memory does not stay flat, and it hangs if random threads end in turn.
-        # After the 120 forks of one case, which calls no CUDA, the next two children never ran.
+        # After the 120 forks of one case, which calls no CUDA, the next two that start a process fail.
         attempt sanitizer "${limit:-600}" env CUDA_PINNED_UNDER_SANITIZER=1 CUDA_PINNED_RANDOM_THREADS=1 \
             "$(command -v compute-sanitizer || echo "${CUDA_PATH:-/usr/local/cuda}/bin/compute-sanitizer")" \
             --error-exitcode 1 --target-processes all --report-api-errors no \
