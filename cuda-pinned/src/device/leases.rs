@@ -80,7 +80,12 @@ impl Lease {
     /// From now on, no pin that holds `address` goes. It waits out one that is coming or going.
     pub fn add(&mut self, address: usize) {
         let leases = &self.device.backend().leases;
-        let is_closed = |state: &mut State| state.closed.iter().any(|r| r.contains(&address));
+        // A pin that is going waits for its lessees, so they must be able to finish.
+        let holds = |range: &Range<usize>| self.addresses.iter().rev().any(|a| range.contains(a));
+        let bars = |(range, change): &(Range<usize>, Change)| {
+            range.contains(&address) && (*change == Change::Coming || !holds(range))
+        };
+        let is_closed = |state: &mut State| state.closed.iter().any(bars);
         let state = unpoisoned(leases.state.lock());
         let mut state = unpoisoned(leases.reopened.wait_while(state, is_closed));
         let lessee = Arc::clone(&self.lessee);
@@ -116,11 +121,18 @@ impl Drop for Lease {
     }
 }
 
+/// What is happening to the pin of a closed range.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Change {
+    Coming,
+    Going,
+}
+
 #[derive(Default)]
 struct State {
     /// By address, and then by lessee.
     taken: BTreeMap<(usize, usize), Arc<Lessee>>,
-    closed: Vec<Range<usize>>,
+    closed: Vec<(Range<usize>, Change)>,
 }
 
 #[derive(Default)]
@@ -140,7 +152,7 @@ impl Leases {
             for lessee in self.within(&range) {
                 lessee.wait_until_finished()?;
             }
-            let closed = self.close(range.clone());
+            let closed = self.close(range.clone(), Change::Going);
             let (mut late, mut backoff) = (self.within(&range), Backoff::new());
             loop {
                 while late.pop_if(|lessee| lessee.has_finished()).is_some() {}
@@ -156,9 +168,10 @@ impl Leases {
     }
 
     /// Keeps new leases within `range` waiting while the result lives.
-    pub fn close(&self, range: Range<usize>) -> Closed<'_> {
-        unpoisoned(self.state.lock()).closed.push(range.clone());
-        Closed(self, range)
+    pub fn close(&self, range: Range<usize>, change: Change) -> Closed<'_> {
+        let entry = (range, change);
+        unpoisoned(self.state.lock()).closed.push(entry.clone());
+        Closed(self, entry)
     }
 
     fn within(&self, range: &Range<usize>) -> Vec<Arc<Lessee>> {
@@ -169,12 +182,12 @@ impl Leases {
 }
 
 /// A range in which no lease can be taken.
-pub(crate) struct Closed<'a>(&'a Leases, Range<usize>);
+pub(crate) struct Closed<'a>(&'a Leases, (Range<usize>, Change));
 
 impl Drop for Closed<'_> {
     fn drop(&mut self) {
         let mut state = unpoisoned(self.0.state.lock());
-        if let Some(at) = state.closed.iter().position(|range| *range == self.1) {
+        if let Some(at) = state.closed.iter().position(|entry| *entry == self.1) {
             state.closed.swap_remove(at);
         }
         self.0.reopened.notify_all();
@@ -192,12 +205,33 @@ mod tests {
         let device = crate::sim::Sim::new().device(0).unwrap();
         let mut lease = Lease::new(&device);
         lease.add(100);
-        let closed = device.backend().leases.close(50..150);
+        let closed = device.backend().leases.close(50..150, Change::Coming);
         lease.add(150);
         let looking = thread::spawn(move || lease.add(100));
         thread::sleep(Duration::from_millis(30));
         assert!(!looking.is_finished());
         drop(closed);
         looking.join().unwrap();
+    }
+
+    #[test]
+    fn a_pin_that_is_going_holds_up_new_lessees_and_not_its_own() {
+        let device = crate::sim::Sim::new().device(0).unwrap();
+        let (mut own, mut new) = (Lease::new(&device), Lease::new(&device));
+        own.add(100);
+        new.add(150);
+        let closed = device.backend().leases.close(50..150, Change::Going);
+        let (done, added) = std::sync::mpsc::channel();
+        for (name, mut lease) in [("new", new), ("own", own)] {
+            let done = done.clone();
+            thread::spawn(move || {
+                lease.add(101);
+                done.send(name)
+            });
+        }
+        assert_eq!(added.recv_timeout(Duration::from_secs(10)), Ok("own"));
+        assert!(added.recv_timeout(Duration::from_millis(30)).is_err());
+        drop(closed);
+        assert_eq!(added.recv(), Ok("new"));
     }
 }

@@ -18,7 +18,7 @@ pub(crate) use backend::Backend;
 pub(crate) use context::Cuda;
 pub(crate) use extensions::Extensions;
 pub use info::{DeviceInfo, HostInfo};
-pub(crate) use leases::{Lease, Reader};
+pub(crate) use leases::{Change, Lease, Reader};
 pub(crate) use parts::{Parts, Seams};
 pub(crate) use registry::Region;
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use super::{AllocFlags, RegisterFlags};
-use crate::device::{Device, Parts, Region};
+use crate::device::{Change, Device, Parts, Region};
 use crate::error::{CudaError, Error, Result};
 use crate::os;
 use crate::trace::event;
@@ -32,7 +32,8 @@ impl Pin {
         let began = Instant::now();
         let cuda = device.enter()?;
         // Other threads may be about to read it, and must not find a pin that is half made.
-        let closed = shared.then(|| device.backend().leases.close(start..start + bytes));
+        let leases = &device.backend().leases;
+        let closed = shared.then(|| leases.close(start..start + bytes, Change::Coming));
         let mut register = |as_read_only| {
             flags.set(RegisterFlags::READ_ONLY, as_read_only);
             // SAFETY: the caller keeps the range mapped.

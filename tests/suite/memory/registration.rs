@@ -1,7 +1,7 @@
 //! Pinning a user's memory where it is.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Barrier};
 
 use cuda_pinned::gather::Piece;
 use cuda_pinned::sim::Sim;
@@ -35,6 +35,7 @@ cases![
     sim(a_shared_pin_need_not_wait_for_a_small_staged_upload),
     sim(a_borrower_may_wait_for_a_copy_while_the_pin_waits_for_the_borrower),
     both(copies_from_a_clone_survive_pins_that_come_and_go),
+    both(a_shared_pin_goes_while_its_slices_are_lent_again_and_again),
     sim(a_failed_copy_may_drop_the_registration_that_it_read),
 ];
 
@@ -308,6 +309,31 @@ fn copies_from_a_clone_survive_pins_that_come_and_go(rig: &Rig) -> Outcome {
             .try_for_each(|copier| copier.join().unwrap())?;
         Ok(pinned?)
     })
+}
+
+fn a_shared_pin_goes_while_its_slices_are_lent_again_and_again(rig: &Rig) -> Outcome {
+    let (gpu, shared) = (rig.device(), Arc::<[u8]>::from(vec![7; 64 << 10]));
+    for _ in 0..3 {
+        let pinned = register(gpu, shared.clone())?;
+        let lending = Barrier::new(5);
+        let lend = || {
+            let stream = Stream::new(gpu).unwrap();
+            let once = || stream.scope(|s| s.lend(Vec::from_iter(shared.chunks(64)), |_| ()));
+            once().unwrap();
+            lending.wait();
+            std::iter::repeat_with(once).find_map(Result::err)
+        };
+        std::thread::scope(|threads| -> Outcome {
+            let lenders = [(); 4].map(|()| threads.spawn(lend));
+            lending.wait();
+            pinned.unregister()?;
+            for lender in lenders {
+                assert_eq!(lender.join().unwrap().unwrap().kind(), ErrorKind::NotPinned);
+            }
+            Ok(())
+        })?;
+    }
+    Ok(())
 }
 
 fn a_failed_copy_may_drop_the_registration_that_it_read(rig: &Rig) -> Outcome {
