@@ -313,24 +313,26 @@ fn copies_from_a_clone_survive_pins_that_come_and_go(rig: &Rig) -> Outcome {
 
 fn a_shared_pin_goes_while_its_slices_are_lent_again_and_again(rig: &Rig) -> Outcome {
     let (gpu, shared) = (rig.device(), Arc::<[u8]>::from(vec![7; 64 << 10]));
+    let lend =
+        |stream: &Stream| stream.scope(|s| s.lend(Vec::from_iter(shared.chunks(64)), |_| ()));
     for _ in 0..3 {
         let pinned = register(gpu, shared.clone())?;
-        let lending = Barrier::new(5);
-        let lend = || {
-            let stream = Stream::new(gpu).unwrap();
-            let once = || stream.scope(|s| s.lend(Vec::from_iter(shared.chunks(64)), |_| ()));
-            once().unwrap();
+        let (lending, gone) = (Barrier::new(5), Flag::default());
+        let keep_lending = || -> cuda_pinned::Result<()> {
+            let first = Stream::new(gpu).and_then(|stream| lend(&stream).map(|()| stream));
             lending.wait();
-            std::iter::repeat_with(once).find_map(Result::err)
+            let stream = first?;
+            while !gone.is_raised() && lend(&stream).is_ok() {}
+            assert_eq!(kind(lend(&stream)), ErrorKind::NotPinned);
+            Ok(())
         };
         std::thread::scope(|threads| -> Outcome {
-            let lenders = [(); 4].map(|()| threads.spawn(lend));
+            let lenders = [(); 4].map(|()| threads.spawn(keep_lending));
             lending.wait();
-            pinned.unregister()?;
-            for lender in lenders {
-                assert_eq!(lender.join().unwrap().unwrap().kind(), ErrorKind::NotPinned);
-            }
-            Ok(())
+            let unpinned = pinned.unregister();
+            gone.raise();
+            unpinned?;
+            Ok(lenders.into_iter().try_for_each(|it| it.join().unwrap())?)
         })?;
     }
     Ok(())
