@@ -77,7 +77,8 @@ impl Lease {
         }
     }
 
-    /// From now on, no pin that holds `address` goes. It waits out one that is coming or going.
+    /// From now on, no pin that holds `address` goes. It waits out one that is coming, and one
+    /// that is going unless this lease holds it already.
     pub fn add(&mut self, address: usize) {
         let leases = &self.device.backend().leases;
         // A pin that is going waits for its lessees, so they must be able to finish.
@@ -167,7 +168,7 @@ impl Leases {
         }
     }
 
-    /// Keeps new leases within `range` waiting while the result lives.
+    /// Has [`Lease::add`] wait for addresses within `range` while the result lives.
     pub fn close(&self, range: Range<usize>, change: Change) -> Closed<'_> {
         let entry = (range, change);
         unpoisoned(self.state.lock()).closed.push(entry.clone());
@@ -181,7 +182,7 @@ impl Leases {
     }
 }
 
-/// A range in which no lease can be taken.
+/// A range whose pin is coming or going.
 pub(crate) struct Closed<'a>(&'a Leases, (Range<usize>, Change));
 
 impl Drop for Closed<'_> {
